@@ -1,0 +1,42 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import datasets
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+datasets.disable_progress_bars()
+
+
+@pytest.fixture(autouse=True)
+def no_cache():
+    """A cache hit would make two runs equal for the wrong reason."""
+    datasets.disable_caching()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("THAT_NLP_DATA"):
+        pytest.skip("THAT_NLP_DATA does not name the folder of real data")
+    return Path(os.environ["THAT_NLP_DATA"])
+
+
+@pytest.fixture(scope="session")
+def sample_csv():
+    return Path(__file__).parent.parent / "sample_data" / "Womens_Clothing_Reviews.csv"
+
+
+@pytest.fixture(scope="session")
+def load_tokenizer():
+    """Tokenizers by name, shared between tests: copy one before changing it."""
+    from transformers import AutoTokenizer
+
+    return cache(AutoTokenizer.from_pretrained)
+
+
+@pytest.fixture(scope="session")
+def roberta(load_tokenizer):
+    return load_tokenizer("FacebookAI/roberta-base")
