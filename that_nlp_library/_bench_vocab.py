@@ -75,7 +75,11 @@ def compare_vocab(texts: list[str], repeats: int = 5) -> pd.DataFrame:
             "plain": lambda: plain_build(texts),
             "ours": lambda: vocab_from_texts(texts).get_stoi(),
         },
-        "encode, 1,024 texts at a time": {
+        "encode as one batch": {
+            "plain": lambda: plain_encode(ids, texts),
+            "ours": lambda: tokenizer.encode_batch(texts),
+        },
+        "encode 1,024 texts at a time": {
             "plain": lambda: [plain_encode(ids, batch) for batch in batches],
             "ours": lambda: [tokenizer.encode_batch(batch) for batch in batches],
         },

@@ -188,7 +188,9 @@ class _Walk:
         if kind in (list, tuple):
             return [kind.__name__, marshal.dumps(value, 2)] if _is_flat(value) else [kind.__name__, None, *value]
         if kind in (dict, types.MappingProxyType):
-            if _is_flat(value.values()) or set(map(type, value)) != {str}:
+            if kind is dict and _is_flat(value.values()) and _is_flat(value):
+                return ["dict", marshal.dumps(value, 2)]
+            if set(map(type, value)) != {str}:
                 return ["dict", list(value), list(value.values())]
             return ["dict", list(value), *self.named({f"[{key!r}]": item for key, item in value.items()})]
         if isinstance(value, set | frozenset):
