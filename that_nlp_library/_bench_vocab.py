@@ -16,6 +16,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -66,6 +67,16 @@ def _best_times(runs: dict[Any, Callable[[], Any]], repeats: int) -> tuple[dict[
     return seconds, results
 
 
+def _flat(rows: list[list[int]]) -> tuple[Any, Any]:
+    return np.fromiter(chain.from_iterable(rows), np.int32), np.cumsum([0, *map(len, rows)])
+
+
+def _same(ours: Any, plain: Any) -> bool:
+    if isinstance(ours, list) and isinstance(ours[0], tuple):
+        return all(np.array_equal(*pair) for pair in zip(chain(*ours), chain(*plain), strict=True))
+    return bool(ours == plain)
+
+
 def compare_vocab(texts: list[str], repeats: int = 5) -> pd.DataFrame:
     "Seconds to build a vocabulary and to encode `texts`, the plain way and ours. Fails if the results differ."
     ids, tokenizer = plain_build(texts), vocab_from_texts(texts).as_tokenizer()
@@ -75,11 +86,11 @@ def compare_vocab(texts: list[str], repeats: int = 5) -> pd.DataFrame:
             "plain": lambda: plain_build(texts),
             "ours": lambda: vocab_from_texts(texts).get_stoi(),
         },
-        "encode as one batch": {
-            "plain": lambda: plain_encode(ids, texts),
-            "ours": lambda: tokenizer.encode_batch(texts),
+        "encode to arrays, as a controller does": {
+            "plain": lambda: [_flat(plain_encode(ids, batch)) for batch in batches],
+            "ours": lambda: [tokenizer.encode_flat(batch) for batch in batches],
         },
-        "encode 1,024 texts at a time": {
+        "encode to lists": {
             "plain": lambda: [plain_encode(ids, batch) for batch in batches],
             "ours": lambda: [tokenizer.encode_batch(batch) for batch in batches],
         },
@@ -87,7 +98,7 @@ def compare_vocab(texts: list[str], repeats: int = 5) -> pd.DataFrame:
     rows = {}
     for work, ways in works.items():
         seconds, results = _best_times(ways, repeats)
-        if results["ours"] != results["plain"]:
+        if not _same(results["ours"], results["plain"]):
             raise RuntimeError(f"The two ways to {work} gave different results.")
         rows[work] = {
             "plain (s)": seconds["plain"],

@@ -66,29 +66,34 @@ class Words(NamedTuple):
 _BETWEEN_TEXTS = b"\xff"  # never part of UTF-8
 _BYTE_EDITS = [(old.encode(), new.encode()) for old, new in ENGLISH_EDITS]
 _ODD_SPACE = re.compile(r"[^\S ]")
-_GAPS = bytes(byte for byte in range(128) if chr(byte).isspace()) + _BETWEEN_TEXTS
-_IS_IN_WORD = bytes(byte not in _GAPS for byte in range(256))
+_IS_IN_WORD = bytes(not chr(byte).isspace() for byte in range(128)) + b"\1" * 127 + b"\0"
+
+
+def _utf8(texts: Sequence[str], lower: bool) -> bytes:
+    "The texts as one run of bytes, with a separator on each side of each, and none but ASCII spaces."
+    narrow = list(texts)
+    for position in np.flatnonzero(~np.fromiter(map(str.isascii, texts), bool, len(texts))).tolist():
+        # A tab, since a plain space could complete a `<br />`.
+        narrow[position] = _ODD_SPACE.sub("\t", texts[position].lower() if lower else texts[position])
+    joined = _BETWEEN_TEXTS.join([b"", *map(str.encode, narrow), b""])
+    return joined.lower() if lower else joined
 
 
 def _split_in_arrow(texts: Sequence[str], name: str) -> Words:
     is_english = name == "basic_english"
-    cased = map(str.lower, texts) if is_english else texts
-    # A tab stands for the wider spaces, since a plain space could complete a `<br />`.
-    narrow = (text if str.isascii(text) else _ODD_SPACE.sub("\t", text) for text in cased)
-    joined = _BETWEEN_TEXTS.join([b"", *map(str.encode, narrow), b""])
+    joined = _utf8(texts, lower=is_english)
     for old, new in _BYTE_EDITS if is_english else ():
         joined = joined.replace(old, new)
     in_word = np.frombuffer(joined.translate(_IS_IN_WORD), bool)
-    edges = np.flatnonzero(in_word[1:] != in_word[:-1])
-    starts, ends = edges[::2], edges[1::2]
-    word_offsets = np.concatenate([[0], np.cumsum(ends - starts, dtype=np.int64)])
-    letters = np.frombuffer(joined, np.uint8)
-    words = pa.LargeStringArray.from_buffers(
-        len(starts), pa.py_buffer(word_offsets), pa.py_buffer(joined.translate(None, _GAPS))
-    )
-    numbered = words.dictionary_encode()
-    offsets = np.searchsorted(starts, np.flatnonzero(letters == _BETWEEN_TEXTS[0])).astype(np.int64)
-    return Words(numbered.dictionary.to_numpy(zero_copy_only=False).tolist(), numbered.indices.to_numpy(), offsets)
+    edges = np.append(np.flatnonzero(in_word[1:] != in_word[:-1]) + 1, len(joined)).astype(np.int64, copy=False)
+    # Words and gaps alternate. With the gaps as nulls, Arrow reads the words where they lie.
+    size = len(edges) - 1
+    buffers = [pa.py_buffer(part) for part in (b"\x55" * (size // 8 + 1), edges, joined)]
+    numbered = pa.Array.from_buffers(pa.large_string(), size, buffers).dictionary_encode()
+    codes = np.frombuffer(numbered.indices.buffers()[1], np.int32, size)[::2]
+    separators = np.flatnonzero(np.frombuffer(joined, np.uint8) == _BETWEEN_TEXTS[0])
+    offsets = np.searchsorted(edges[:-1:2], separators).astype(np.int64)
+    return Words(numbered.dictionary.to_numpy(zero_copy_only=False).tolist(), codes, offsets)
 
 # %% ../../nbs/core/splitters.ipynb #bbf2eb9d
 def _split_each(texts: Sequence[str], splitter: Splitter) -> Words:

@@ -80,8 +80,8 @@ class WordTokenizer:
         texts: Sequence[str],  # a batch of texts
     ) -> list[list[int]]:
         "The ids of each text."
-        ids, offsets = (array.tolist() for array in self.encode_flat(texts))
-        return [ids[start:end] for start, end in pairwise(offsets)]
+        ids, offsets = self.encode_flat(texts)
+        return [ids[start:end].tolist() for start, end in pairwise(offsets.tolist())]
 
     def convert_ids_to_tokens(
         self,
