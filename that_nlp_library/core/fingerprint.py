@@ -415,11 +415,11 @@ class _LooseWalk(_Walk):
             return super().instance(value)
         if self._level == _ATTRIBUTE:
             return [kind]
+        held = _attributes(value)
+        if is_published(kind) and not is_declaration:  # a library's private attributes are no part of a declaration
+            held = {name: item for name, item in held.items() if not name.startswith("_")}
         lazy = {name for base in kind.__mro__ for name, item in vars(base).items() if isinstance(item, cached_property)}
-        return [
-            kind,
-            *self.state({name: item for name, item in _attributes(value).items() if name not in lazy}, _ATTRIBUTE),
-        ]
+        return [kind, *self.state({name: held[name] for name in held.keys() - lazy}, _ATTRIBUTE)]
 
 # %% ../../nbs/core/fingerprint.ipynb #269c711e
 def fingerprint(
