@@ -140,6 +140,9 @@ class TypeGuess:
         self.type, self._rows_left = pa.null(), rows
         self._marks: set[str] = set()
         self._has_empty_lists = False
+        self.odd_cell: tuple[str, str] | None = (
+            None  # the place and text of a cell that keeps numbers from being numbers
+        )
 
     @property
     def done(self) -> bool:
@@ -148,6 +151,7 @@ class TypeGuess:
 
     def see(self, cells: Any, block: Block) -> None:
         "Take the next `cells` into account."
+        first = 0
         if self.type == pa.null():
             if (first := _first_value(cells)) < 0:
                 self._has_empty_lists |= isinstance(cells, list) and [] in cells
@@ -155,10 +159,18 @@ class TypeGuess:
             cells = cells[first:]
         cells = cells[: int(min(self._rows_left, len(cells)))]
         self._rows_left -= len(cells)
+        had_numbers = self.type != pa.null()
         try:
             self.type = _wider(self.type, self._narrowest(cells, block))
         except _UNFIT:
             self.type = pa.string()
+        if self.type == pa.string() and not block.typed:
+            cells = _trimmed(cells)
+            is_number = pc.match_substring_regex(cells, f"^({_number_pattern(block.decimal_marks)})$")
+            is_code_or_list = pc.match_substring_regex(cells, r"^[\d,;| e]+$")
+            row = pc.index(pc.or_(is_number, is_code_or_list), False).as_py()
+            if row >= 0 and (had_numbers or pc.mean(is_number).as_py() > 0.5):
+                self.odd_cell = block.place(first + row), cells[row].as_py()
 
     def _narrowest(self, cells: Any, block: Block) -> pa.DataType:
         if block.typed:

@@ -100,15 +100,8 @@ def _rate(split: _Split, file: InputFile, wanted: Sequence[str], usual: str) -> 
         if least == 1 and not isinstance(options.columns, dict):
             return (0, is_usual), header
         width, count = Counter(widths).most_common(1)[0]
-        is_even = width >= max(least, 2) and count >= 0.8 * len(widths)
-        return (
-            0,
-            is_even,
-            is_even and width == least,
-            is_usual and max(widths) > 1,
-            count * (width > 1),
-            is_usual,
-        ), header
+        is_even, splits_any = width >= max(least, 2) and count >= 0.8 * len(widths), max(widths) > 1
+        return (0, is_even, is_usual and splits_any, width == least, count * (width > 1), splits_any, is_usual), header
     if header is not None:
         found = declared_header(rows[header : header + 1], wanted)[1]
     else:
@@ -121,11 +114,11 @@ def _rate(split: _Split, file: InputFile, wanted: Sequence[str], usual: str) -> 
     return (0, even >= 0.8, -split.starts[header], width > 1, even, is_usual, width), header
 
 
-def _is_spaced(split: _Split, header: int) -> bool:
-    "Whether the file was typed with a space after each separator."
-    names = split.rows[header][1:]
-    seconds = [row[1] for row in split.rows[header + 1 :] if len(row) > 1 and row[1]]
-    return bool(names) and split.sep != " " and all(cell.startswith(" ") for cell in [*names, *seconds])
+def _is_spaced(lines: Sequence[str], sep: str) -> bool:
+    "Whether a header and the `lines` below it were typed with a space after each separator."
+    unquoted = re.sub('"[^"]*"', '"', "".join(lines))
+    mark = re.escape(sep)
+    return sep != " " and f"{sep} " in lines[0] and not re.search(f'{mark}[^ "{mark}\r\n]', unquoted)
 
 
 @dataclass(frozen=True)
@@ -147,12 +140,20 @@ def find_dialect(file: InputFile, wanted: Sequence[str], usual_sep: str) -> Dial
             f"{file.name} has nothing on line {options.header_line}. Check header_line=, which counts from 1."
         )
     lines, quoted = [line.decode() for line in raw], options.quoting is not False
-    splits = [_split(lines, sep, quoted, options.header_line) for sep in options.sep or _SEPARATORS]
+    seps = options.sep or [sep for sep in _SEPARATORS if sep == usual_sep or any(sep in line for line in lines)]
+    splits = [_split(lines, sep, quoted, options.header_line) for sep in seps]
     rated = [(*_rate(split, file, wanted, usual_sep), split) for split in splits]
     rating, header, split = max(rated, key=lambda entry: entry[0])
-    spaced = header is not None and _is_spaced(split, header)
-    if header is not None and not wanted and not options.header_line:
-        warn_of_title(split.rows, header, split.starts[header] + 1, file.name)
+    if rating[0] < len(wanted) and not options.header_line and options.columns is None:
+        # A quote in the title may have run on to one further down, and hidden the header.
+        for sep in seps:
+            line, found = declared_header([_split([line], sep, quoted, None).rows[0] for line in lines], wanted)
+            if found > rating[0] and lines[line].count(sep):
+                split = _split(lines, sep, quoted, line + 1)
+                rating, header = _rate(split, file, wanted, usual_sep)
+    spaced = header is not None and _is_spaced(lines[split.starts[header] :], split.sep)
+    if header is not None and not options.header_line and (rating[0] or not wanted):
+        warn_of_title(split.rows, header, split.starts[header] + 1, file.name, declared=bool(wanted))
     rows = list(split.rows)
     if header is not None:  # Names are trimmed in any case, and a quote may follow the space.
         own = lines[split.starts[header] : split.starts[header + 1]]

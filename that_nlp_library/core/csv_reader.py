@@ -92,7 +92,7 @@ class CsvReader(Reader):
             return None
         rows = pa.py_buffer(data)[:end]
         try:
-            table = self._arrow_table(rows, sorted(set(positions.values())))
+            table = self._arrow_table(rows, sorted({0, *positions.values()}))
         except pa.ArrowInvalid:  # a row of another width
             return None
         if pc.any(_blank_rows(table)).as_py():  # Only the other columns can tell whether such a row is empty.

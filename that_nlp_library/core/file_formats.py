@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['TextReader', 'ParquetReader', 'WorkbookReader', 'open_reader']
 
-# %% ../../nbs/core/file_formats.ipynb #45416530
+# %% ../../nbs/core/file_formats.ipynb #fcd25f30
 import datetime
 import json
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -51,12 +52,17 @@ class TextReader(Reader):
                 raise file.empty()
 
     def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:
-        names, line = match_columns(wanted, self.names, self.file.name), 1
+        names, line, waiting = match_columns(wanted, self.names, self.file.name), 1, 0
         with closing(self.file.lines()) as blocks:
             for _, data in blocks:
-                texts = pa.array([text or None for text in data.splitlines()], pa.string())
-                yield Block(dict.fromkeys(names, texts), len(texts), partial(_numbered, "line", line), typed=True)
-                line += len(texts)
+                lines = data.rstrip(b"\r\n").splitlines()
+                if lines:
+                    texts = pa.concat_arrays(
+                        [pa.nulls(waiting, pa.string()), pa.array([text or None for text in lines], pa.string())]
+                    )
+                    yield Block(dict.fromkeys(names, texts), len(texts), partial(_numbered, "line", line), typed=True)
+                    line, waiting = line + len(texts), 0
+                waiting += len(data.splitlines()) - len(lines)
 
 # %% ../../nbs/core/file_formats.ipynb #74646985
 class ParquetReader(Reader):
@@ -123,8 +129,8 @@ class WorkbookReader(Reader):
         if header is None and file.options.columns is None:
             header, found = declared_header(rows, wanted)
             header = header if found else guessed_header(rows)
-            if not wanted:
-                warn_of_title(rows, header, header + 1, file.name)
+            if found or not wanted:
+                warn_of_title(rows, header, header + 1, file.name, declared=bool(wanted))
         self._layout = lay_out(rows, header, file.options)
         self.names = self._layout.names
 
@@ -148,6 +154,10 @@ class WorkbookReader(Reader):
                     break
         if best is None:
             raise self.file.empty()
+        others = (workbook.get_sheet_by_name(name) for name in names[names.index(best.name) + 1 :])
+        if not wanted and any(sheet.end for sheet in others):
+            message = f"{self.file.name} has the sheets {names}. Only {best.name!r} is read; pass sheet= to choose."
+            warnings.warn(message, stacklevel=2)
         return best
 
     def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:

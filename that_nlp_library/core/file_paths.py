@@ -9,9 +9,10 @@ __all__ = ['Paths', 'file_name', 'compression_of', 'format_of', 'expand_paths', 
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import PurePosixPath
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import fsspec
 import xxhash
@@ -120,13 +121,17 @@ def expand_paths(paths: Paths, format: str | None = None) -> list[str]:
 _WHOLE_BYTES, _SAMPLE_BYTES, _SAMPLED_FILES = 64 * 2**20, 2**16, 64
 
 
-def open_stored(path: str, seekable: bool = False) -> BinaryIO:
+@contextmanager
+def open_stored(path: str, seekable: bool = False) -> Iterator[BinaryIO]:
     "The bytes of `path` as they are stored."
-    if not _is_url(path):
-        return open(path, "rb")
-    system, inner = fsspec.url_to_fs(path)
-    # Not every web server answers range requests, and block_size=0 needs none.
-    return cast(BinaryIO, system.open(inner, "rb", **({"block_size": 0} if _is_web(path) and not seekable else {})))
+    if _is_url(path):
+        system, inner = fsspec.url_to_fs(path)
+        # Not every web server answers range requests. With block_size=0 there are none, and no seeking.
+        with system.open(inner, "rb", **({"block_size": 0} if _is_web(path) and not seekable else {})) as file:
+            yield file
+    else:
+        with open(path, "rb") as file:
+            yield file
 
 
 def _size(path: str) -> int:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['FileSource']
 
-# %% ../../nbs/core/file_source.ipynb #d3a756cc
+# %% ../../nbs/core/file_source.ipynb #16a14760
 import heapq
 import json
 import math
+import warnings
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -28,7 +29,17 @@ from .input_file import BLOCK_BYTES, Block, InputFile, Reader
 from .read_options import BadRows, ReadError, ReadOptions
 from .table_header import fold, match_columns
 
-# %% ../../nbs/core/file_source.ipynb #61c37140
+# %% ../../nbs/core/file_source.ipynb #b93e5c18
+def _warn_of_odd_cell(guess: TypeGuess, name: str, source: str) -> None:
+    if guess.odd_cell:
+        place, cell = guess.odd_cell
+        warnings.warn(
+            f"{source}, {place}: {cell!r:.60} is not a plain number, so the whole column {name!r} is read as text. "
+            f"Correct the value, or pass column_types={{{name!r}: 'str'}} to confirm that.",
+            stacklevel=2,
+        )
+
+
 class FileSource:
     "The rows of some files. It can be pickled, and read any number of times."
 
@@ -161,6 +172,7 @@ class FileSource:
                     for name, cells in block.columns.items():
                         if not guesses[name].done:
                             guesses[name].see(cells, block)
+                            _warn_of_odd_cell(guesses[name], name, self._file(index).name)
                     if all(guess.done for guess in guesses.values()):
                         break
         types |= {name: guess.result() for name, guess in guesses.items()}

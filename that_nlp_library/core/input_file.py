@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['BLOCK_BYTES', 'InputFile', 'Block', 'Reader']
 
-# %% ../../nbs/core/input_file.ipynb #8d49adfb
+# %% ../../nbs/core/input_file.ipynb #44482600
 import codecs
 import io
+from array import array
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -18,8 +20,10 @@ import pyarrow as pa
 from .file_paths import compression_of, file_name, open_stored
 from .read_options import BadRows, ReadError, ReadOptions
 
-# %% ../../nbs/core/input_file.ipynb #bf996796
-BLOCK_BYTES = 2 * 2**20
+# %% ../../nbs/core/input_file.ipynb #3dd80a8d
+BLOCK_BYTES = 2**20
+_MARK = "that_nlp_library.mark"
+codecs.register_error(_MARK, lambda error: ("\udc00", error.end))
 
 
 def _count_line_ends(data: bytes) -> int:
@@ -71,21 +75,38 @@ class InputFile:
                         yield text.lstrip("\ufeff") if at_start else text
                         at_start = False
                 yield decoder.decode(b"", final=True)
-            except UnicodeError as error:
-                raise self._undecodable(error) from None
+            except UnicodeError:
+                raise self._undecodable() from None
 
-    def _undecodable(self, error: UnicodeError) -> ReadError:
+    def _utf8(self, size: int) -> Generator[bytes, None, None]:
+        "The text as UTF-8. A file that should be UTF-8 already is passed on unchecked, and cut anywhere."
+        if codecs.lookup(self.options.encoding).name not in ("utf-8", "utf-8-sig"):
+            with closing(self.texts(size)) as texts:
+                yield from (text.encode(errors="surrogatepass") for text in texts)
+            return
+        with closing(self._chunks(size)) as chunks:
+            yield b"".join(islice(chunks, -(-3 // size))).removeprefix(codecs.BOM_UTF8)
+            yield from chunks
+
+    def _checked(self, data: bytes) -> bytes:
+        if not data.isascii():
+            try:  # Arrow checks several times faster than `decode`.
+                offsets = pa.py_buffer(array("q", [0, len(data)]))
+                pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
+            except pa.ArrowInvalid:
+                raise self._undecodable() from None
+        return data
+
+    def _undecodable(self) -> ReadError:
         line, encoding = 1, self.options.encoding
-        if isinstance(error, UnicodeDecodeError):
-            # Read again with the bad bytes marked, to count the lines before the first.
-            marking = codecs.getincrementaldecoder(encoding)("that_nlp_library.mark")
-            lines = io.IncrementalNewlineDecoder(marking, translate=True)
-            with closing(self._chunks(BLOCK_BYTES)) as chunks, suppress(UnicodeError):
-                for chunk in chunks:
-                    before, mark, _ = lines.decode(chunk).partition("\udc00")
-                    line += before.count("\n")
-                    if mark:
-                        break
+        # Read again with the bad bytes marked, to count the lines before the first.
+        lines = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_MARK), translate=True)
+        with closing(self._chunks(BLOCK_BYTES)) as chunks, suppress(UnicodeError):
+            for chunk in chunks:
+                before, mark, _ = lines.decode(chunk).partition("\udc00")
+                line += before.count("\n")
+                if mark:
+                    break
         return ReadError(
             f"{self.name}, line {line}: this is not {encoding} text. Save the file as UTF-8, or name its encoding, "
             "such as encoding='cp1252' (Excel's CSV) or encoding='utf-16' (Excel's Unicode text)."
@@ -96,27 +117,32 @@ class InputFile:
         limit = self.options.max_row_bytes
         offset, rest = 0, b""
         # A chunk stays under the limit, so only a block's first line can be too long.
-        with closing(self.texts(min(size or self.block_bytes, limit // 4 or 1))) as texts:
-            for text in texts:
-                data = rest + text.encode()
-                if len(data) > limit and data.find(b"\n", 0, limit + 1) < 0 and data.find(b"\r", 0, limit + 1) < 0:
-                    raise self.too_long(f"line {self.line_at(offset)}")
-                end = data.rfind(b"\n") + 1
-                end = data.rfind(b"\r", end, len(data) - 1) + 1 or end  # a last CR may be half of a CRLF
-                if end and offset + end > start:
-                    yield max(offset, start), data[max(start - offset, 0) : end]
-                offset, rest = offset + end, data[end:]
+        with closing(self._utf8(min(size or self.block_bytes, limit // 4 or 1))) as chunks:
+            for chunk in chunks:
+                end = chunk.rfind(b"\n") + 1
+                end = chunk.rfind(b"\r", end, len(chunk) - 1) + 1 or end  # a last CR may be half of a CRLF
+                if len(rest) + len(chunk) > limit and not rest.endswith(b"\r"):
+                    first_line = len(rest) + len(b"".join(chunk.splitlines()[:1]))
+                    if first_line > limit:
+                        raise self.too_long(f"line {self.line_at(offset)}")
+                if not end and not (chunk and rest.endswith(b"\r")):
+                    rest += chunk
+                    continue
+                data, rest = b"".join([rest, memoryview(chunk)[:end]]), chunk[end:]
+                if offset + len(data) > start:
+                    yield max(offset, start), self._checked(data[max(start - offset, 0) :])
+                offset += len(data)
         if rest and offset >= start:
-            yield offset, rest
+            yield offset, self._checked(rest)
 
     def line_at(self, offset: int) -> int:
         "The number of the line that starts at `offset`."
         line, after_cr = 1, False
-        with closing(self.texts(min(self.block_bytes, offset + 1))) as texts:
+        with closing(self._utf8(min(self.block_bytes, offset + 1))) as chunks:
             while offset > 0:
-                data = next(texts).encode()[:offset]
+                data = next(chunks)[:offset]
                 line += _count_line_ends(data) - (after_cr and data.startswith(b"\n"))
-                offset, after_cr = offset - len(data), data.endswith(b"\r")
+                offset, after_cr = offset - len(data), data.endswith(b"\r") if data else after_cr
         return line
 
     def too_long(self, place: str) -> ReadError:
@@ -129,9 +155,6 @@ class InputFile:
     def empty(self) -> ReadError:
         "The error for a file with nothing in it."
         return ReadError(f"{self.name} is empty. Export or copy it again, or leave it out.")
-
-
-codecs.register_error("that_nlp_library.mark", lambda error: ("\udc00", error.end))  # type: ignore[attr-defined]
 
 # %% ../../nbs/core/input_file.ipynb #48588dbc
 @dataclass

@@ -12,6 +12,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from .read_options import ReadError, ReadOptions
 
@@ -50,7 +51,10 @@ def is_blank(row: Row) -> bool:
 
 def _filled(row: Row) -> int:
     "The width of `row` without the empty cells at its end."
-    return next((width for width in range(len(row), 0, -1) if row[width - 1].strip(SPACES)), 0)
+    width = len(row)
+    while width and not row[width - 1].strip(SPACES):
+        width -= 1
+    return width
 
 
 def _usual_width(rows: Sequence[Row]) -> int:
@@ -61,7 +65,8 @@ def _usual_width(rows: Sequence[Row]) -> int:
 def declared_header(rows: Sequence[Row], wanted: Iterable[str]) -> tuple[int, int]:
     "The index of the row that has most of the names `wanted`, and how many it has."
     folded = set(map(fold, wanted))
-    counts = [len(folded.intersection(map(fold, row))) for row in rows]
+    longest = 2 * max(map(len, folded), default=0) + 100  # folding a long text would be wasted
+    counts = [len(folded.intersection(fold(cell) for cell in row if len(cell) < longest)) for row in rows]
     best = counts.index(max(counts))
     below = next((index for index in range(best + 1, len(rows)) if not is_blank(rows[index])), best)
     is_title = counts[below] == counts[best] and _filled(rows[best]) == 1 < _filled(rows[below])
@@ -78,13 +83,12 @@ def evenness(rows: Sequence[Row], header: int) -> float:
 def guessed_header(rows: Sequence[Row]) -> int:
     "The index of the row that looks like the header."
     used = [index for index, row in enumerate(rows) if not is_blank(row)]
-    for above, index in enumerate(used[1:], start=1):
-        widest = max(_filled(rows[earlier]) for earlier in used[:above])
-        set_apart = is_blank(rows[index - 1])
-        could_be_title = widest == 1 or (set_apart and widest < _filled(rows[index]))
-        fills_table = _filled(rows[index]) > 1 and _filled(rows[index]) >= _usual_width(rows[index:])
-        is_most = set_apart or above < len(used) - above
-        if could_be_title and fills_table and is_most and evenness(rows, index) >= 0.8:
+    usual, widest = _usual_width(rows[len(rows) // 2 :]) or _usual_width(rows), 0
+    for above, (earlier, index) in enumerate(pairwise(used), start=1):
+        widest, width, set_apart = max(widest, _filled(rows[earlier])), _filled(rows[index]), index > earlier + 1
+        is_prose = any(cell.startswith(" ") for cell in rows[index][1:])  # one column, with commas in its text
+        could_be_title = widest < width if set_apart else widest == 1 and above < len(used) - above and not is_prose
+        if could_be_title and width >= max(usual, 2) and evenness(rows, index) >= 0.8:
             return index
     return used[0] if used else 0
 
@@ -122,8 +126,10 @@ def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions) -> La
     return Layout(list(given), list(given.values()), max(width, max(given.values()) + 1), start)
 
 # %% ../../nbs/core/table_header.ipynb #bbbb48bf
-def warn_of_title(rows: Sequence[Row], header: int, line: int, source: str) -> None:
-    "Warn if a guessed `header`, which is on `line`, has text above it."
-    if not all(map(is_blank, rows[:header])):
+def warn_of_title(rows: Sequence[Row], header: int, line: int, source: str, declared: bool) -> None:
+    "Warn if what stands above `header`, which is on `line`, might be data."
+    above = [_filled(row) for row in rows[:header] if not is_blank(row)]
+    looks_like_data = sum(width >= _filled(rows[header]) for width in above) > 2 and not is_blank(rows[header - 1])
+    if looks_like_data or (above and not declared):
         message = f"{source}: line {line} is taken as the header and the text above it as a title."
         warnings.warn(f"{message} Pass header_line= to confirm or change that.", stacklevel=2)
