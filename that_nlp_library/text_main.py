@@ -30,7 +30,7 @@ from .core.spool import as_dataset, rechunk, spool
 from .core.store import Saved
 from .core.tally import Tally
 from .core.text import TextStage
-from .core.workers import WorkerDied
+from .core.workers import WorkerDied  # noqa: F401
 
 # %% ../nbs/api/text_main.ipynb #1080d62f
 _all_ = ["StepError", "WorkerDied"]
@@ -85,7 +85,9 @@ class TextDataController(Controller):
                 size = train_rows(share_or_count("trn_size", trn_size), len(table), run.tally)
                 table = table.slice(0, size)
                 run.selected.update({split: run.selected[split].slice(0, size)} if split in run.selected else {})
-            stage = TextStage(Spec(*self._spec.texts), [], encoder, split, f"main_ddict[{split!r}]")
+            stage = TextStage(
+                Spec(self._spec.main_text, self._spec.text_pair), [], encoder, split, f"main_ddict[{split!r}]"
+            )
             texts = table.drop_columns(self._encoder.names if self._encoder else [])
             texts = texts.append_column(ROW, [np.arange(len(table))])
             run.tables[split] = finish(stage, texts, self.batch_size, self.num_proc, run.tally, self.verbose)

@@ -78,7 +78,8 @@ class TextDataControllerStreaming(Controller):
         "Add a tokenizer to the streams of `do_all_preprocessing`."
         if self.main_ddict is None:
             raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
-        return self.process_and_tokenize(tokenizer, max_length, **(self._order | {"trn_size": trn_size} | options))
+        options = {**self._order, "trn_size": trn_size, **options}
+        return self.process_and_tokenize(tokenizer, max_length, **options)
 
     def _surveyed(self, promptly: bool = False) -> StreamSelection:
         if self._selection is None:

@@ -31,6 +31,9 @@ from .tally import Tally
 from .text import TextStage
 
 if TYPE_CHECKING:
+    from that_nlp_library.core.explain import Explanation
+    from that_nlp_library.core.report import Report
+
     from that_nlp_library.core.batch_loader import TextDataLoader
     from that_nlp_library.core.collate import Collator
 
@@ -43,12 +46,12 @@ class Declaration:
 
     def __init__(
         self,
-        inp: Any,  # a Dataset, IterableDataset, DataFrame, path, glob, URL or list of paths; or a dict of those by split
+        inp: Any,  # a Dataset, IterableDataset, DataFrame, path, glob, URL or list of paths; or a dict by split
         main_text: str,  # the column of text
         label_names: str | Sequence[str] | None = None,  # the label column, or one for each head
         sup_types: str | Sequence[str] | None = None,  # "classification" (the default) or "regression", for each head
         *,
-        class_names_predefined: Any = None,  # the classes in order, or one list for each head; otherwise they are sorted
+        class_names_predefined: Any = None,  # the classes in order, or a list for each head; by default sorted
         filter_dict: Mapping[str, Callable[[Any], Any]] | None = None,  # column -> keep a row with this value?
         label_tfm_dict: Mapping[str, Callable[[Any], Any]] | None = None,  # label column -> function, before encoding
         metadatas: str | Sequence[str] = (),  # columns put in front of the text; the last one ends up first
@@ -73,14 +76,14 @@ class Declaration:
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._set_up(make_spec(**given), batch_size, num_proc, verbose, read_options)
-        self._given_sources = open_sources(inp, self._spec, self._read_options)
+        self._given_sources: dict[str, Source] = open_sources(inp, self._spec, self._read_options)
 
     def _set_up(self, spec: Spec, batch_size: int, num_proc: int | None, verbose: bool, read_options: Any) -> None:
         self._spec, self._read_options, self.verbose = spec, ReadOptions.of(read_options), verbose
         self.batch_size = positive("batch_size", batch_size)
         self.num_proc = None if num_proc is None else positive("num_proc", num_proc)
         self.main_ddict: Any = None
-        self._given_sources: dict[str, Source] = {}
+        self._given_sources = {}
         self._known_heads: list[Head] | None = None
         self._encoder: Encoder | None = None
         self._test_sets: TestSets | None = None
@@ -211,7 +214,7 @@ class ModelSide(Declaration):
 
     @property
     def class_weights(self) -> Any:
-        "A tensor from the train rows, for `CrossEntropyLoss(weight=)` or, multi-label, `BCEWithLogitsLoss(pos_weight=)`."
+        "A tensor for `CrossEntropyLoss(weight=)` or, if multi-label, for `BCEWithLogitsLoss(pos_weight=)`."
         import torch
 
         weights = predictions.class_weights(self._heads, self._selected("train"))
@@ -222,7 +225,7 @@ class ModelSide(Declaration):
         logits: Any,  # one row for each text; with several heads, a dict of those by column
         threshold: float = 0.5,  # the probability from which a multi-label class counts
     ) -> Any:
-        "For each row, `{'label': name, 'score': probability}`: a list of those if multi-label, a number if a regression."
+        "For each row `{'label': name, 'score': probability}`; a list of those if multi-label; or a number."
         heads = self._heads
         if not heads:
             raise ValueError("There is nothing to decode: this controller has no label_names.")
@@ -240,7 +243,7 @@ class ModelSide(Declaration):
 
     @property
     def collator(self) -> "Collator":
-        "Pads rows of `main_ddict` or of a test set, as the `collate_fn` of a DataLoader or a Trainer's `data_collator`."
+        "Pads rows of `main_ddict` or of a test set: a DataLoader's `collate_fn`, or a Trainer's `data_collator`."
         from that_nlp_library.core.collate import Collator
 
         return Collator(self._tokenizing.tokenizer, self._tokenizing.names)
@@ -318,6 +321,25 @@ class Controller(ModelSide):
     ) -> Dataset:
         "`prepare_test_dataset` for texts at hand."
         return self.prepare_test_dataset(columns_from_raws(content, self._spec), do_filtering)
+
+    def report(
+        self,
+        max_rows: int | None = None,  # how many rows to look at; by default all, or the first ones of a stream
+    ) -> "Report":
+        "What the declaration did to the data. It renders in a notebook, prints as text, and saves as HTML."
+        from that_nlp_library.core.report import make_report
+
+        return make_report(self, max_rows)
+
+    def explain(
+        self,
+        row_or_text: Any,  # a row's number in `main_ddict[split]`, a new text, or a dict of a new row's columns
+        split: str = "train",  # where a row's number counts
+    ) -> "Explanation":
+        "One text after each step, down to its tokens."
+        from that_nlp_library.core.explain import explain
+
+        return explain(self, row_or_text, split)
 
     def _saved(self, data: bool) -> Saved:
         settings = {"batch_size": self.batch_size, "num_proc": self.num_proc, "verbose": self.verbose}

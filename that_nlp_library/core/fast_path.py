@@ -27,7 +27,9 @@ class Template:
             seen = tokenizer(["a"], ["b"] if pair else None, return_token_type_ids=True)
         tokens = zip(seen.sequence_ids(0), seen["token_type_ids"][0], seen["input_ids"][0], strict=True)
         # Each part is: which text (None for special tokens), its type id, its ids.
-        self.parts = [(*key, [token[2] for token in run]) for key, run in groupby(tokens, lambda token: token[:2])]
+        self.parts: list[Any] = [
+            (*key, [token[2] for token in run]) for key, run in groupby(tokens, lambda token: token[:2])
+        ]
         self.special_count = sum(len(ids) for text, _, ids in self.parts if text is None)
 
     def fill(self, texts: list[Ragged], names: list[str]) -> dict[str, Ragged]:

@@ -95,7 +95,7 @@ class Selection:
         self.carves = "validation" not in sources and bool(spec.val_ratio or spec.val_fold)
         if spec.val_fold and not self.carves:
             raise ValueError("val_fold makes its own validation sets; leave the given one out of the input.")
-        self.splits = [
+        self.splits: list[str] = [
             s for s in ("train", "validation", "test") if s in sources or (s == "validation" and self.carves)
         ]
         may_leak = not self.carves or spec.group_col is not None or spec.check_val_leak == "near"

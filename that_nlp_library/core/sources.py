@@ -163,7 +163,7 @@ class StreamSource(Source):
         self.reads_files = isinstance(stream._ex_iterable, ArrowExamplesIterable)
         self.stream = stream.with_format("arrow" if self.reads_files else None)
         known = stream.features or {}
-        first = {} if known else next(self.stream.iter(1), None)
+        first: Any = {} if known else next(self.stream.iter(1), None)
         if first is None:
             raise ValueError("The stream has no rows.")
         self._choose(list(known) or getattr(first, "column_names", None) or list(first), needed, optional)
@@ -226,7 +226,9 @@ def open_sources(inp: Any, spec: Spec, options: ReadOptions) -> dict[str, Source
             f"The input has the splits {list(given)}. It needs 'train', and may have 'test' and one of 'validation', "
             "'valid', 'val' or 'dev'. Pass a dict of just those."
         )
-    sources = {s: open_source(splits[s], spec, s, options) for s in ("train", "validation", "test") if s in splits}
+    sources: dict[str, Source] = {
+        s: open_source(splits[s], spec, s, options) for s in ("train", "validation", "test") if s in splits
+    }
     for split, source in sources.items():
         if len(sources) > 1 and not isinstance(source, Files):
             source.name = f"the {split} split"
