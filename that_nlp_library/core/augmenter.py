@@ -10,6 +10,7 @@ __all__ = ['rate', 'count', 'strings', 'call_alone', 'apply_to_rows', 'Augmenter
 import operator
 import zlib
 from collections.abc import Callable, Collection, Iterable
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any, overload
 
@@ -135,10 +136,10 @@ class Selection:
     "A batch of words, and which of them an edit may take."
 
     def __init__(self, texts: list[str], keys: Keys, word_p: float, protect: Phrases | None) -> None:
-        self.words, self.keys, self.protect = Words(texts), keys, protect
+        self.texts, self.words, self.keys, self.protect = texts, Words(texts), keys, protect
         self.free: Mask = ~protect.covered(self.words) if protect else np.ones(len(self.words), bool)
         self.word_counts = self.words.row_bounds[1:] - self.words.row_bounds[:-1]
-        self.word_p, self.wanted = word_p, share_of(self.word_counts, word_p)
+        self.wanted = share_of(self.word_counts, word_p)
 
     def pick(self, suitable: Mask | None = None, wanted: Indices | None = None) -> tuple[Indices, Keys]:
         "The words to edit, in order, out of those that are suitable and not protected; and a key for each."
@@ -155,7 +156,13 @@ class _WordStep(Step):
         self.edit, self.word_p, self.protect = edit, word_p, Phrases(protect) if protect else None
 
     def apply(self, texts: list[str], keys: Keys) -> list[str]:
-        return self.edit(Selection(texts, keys, self.word_p, self.protect))
+        # Parts of about 130,000 characters keep the arrays in the processor's cache, and memory flat.
+        parts = np.cumsum(list(map(len, texts))) >> 17
+        bounds = [0, *((parts[1:] != parts[:-1]).nonzero()[0] + 1).tolist(), len(texts)]
+        results: list[str] = []
+        for start, stop in pairwise(bounds):
+            results += self.edit(Selection(texts[start:stop], keys[start:stop], self.word_p, self.protect))
+        return results
 
 
 def word_augmenter(edit: Callable[[Selection], list[str]], p: float, word_p: float, protect: Collection[str]) -> Choice:

@@ -8,11 +8,12 @@ __all__ = ['normalize_batch', 'load_rules']
 # %% ../../nbs/core/normalizer.ipynb #4f3eaa8e
 import re
 import string
-from functools import cache, lru_cache
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from .vnmese_rules import Scanner, rules_are_known, spellings, standard_characters, standard_token
 
@@ -38,17 +39,24 @@ _CACHED_WORDS, _CACHED_BYTES = 2**17, 48
 _ENDS_IN_CAPITAL, _SPLIT_TITLE = re.compile(r"[A-ZĐ]\.\n?\Z"), re.compile(r"Th\s[Ss]")
 
 
-def _normalize_word(word: bytes) -> bytes:
-    "A word and the space after it, in UTF-8. A space alone gives nothing."
-    tokens = _directly(word.decode(errors="surrogatepass"))
-    return f"{tokens} ".encode(errors="surrogatepass") if tokens else b""
+class _Memo(dict[bytes, bytes]):
+    "From a word and the space after it to its tokens and a space, in UTF-8. A space alone gives nothing."
+
+    def __missing__(self, word: bytes) -> bytes:
+        stem = word[:-2]
+        if stem.isalpha() and word[-2] in b".,!?)" and stem.islower() and stem.decode() not in _respelled():
+            result = stem + b" " + word[-2:]
+        else:
+            tokens = _directly(word.decode(errors="surrogatepass"))
+            result = f"{tokens} ".encode(errors="surrogatepass") if tokens else b""
+        if len(self) >= _CACHED_WORDS:
+            self.clear()
+        if len(word) <= _CACHED_BYTES:
+            self[word] = result
+        return result
 
 
-_remembered_word = lru_cache(_CACHED_WORDS)(_normalize_word)
-
-
-def _normalize_words(words: list[bytes]) -> list[bytes]:
-    return [_remembered_word(word) if len(word) <= _CACHED_BYTES else _normalize_word(word) for word in words]
+_normalize_word = _Memo().__getitem__
 
 
 def _word_by_word(text: str) -> str:
@@ -56,7 +64,7 @@ def _word_by_word(text: str) -> str:
         return _directly(text)
     words = text.split()
     last = _directly(words.pop()) if _ENDS_IN_CAPITAL.search(text[-3:]) else ""
-    done = _normalize_words([f"{word} ".encode(errors="surrogatepass") for word in words])
+    done = [_normalize_word(f"{word} ".encode(errors="surrogatepass")) for word in words]
     return (b"".join(done).decode(errors="surrogatepass") + last).rstrip(" ")
 
 # %% ../../nbs/core/normalizer.ipynb #6ef3a0dd
@@ -72,32 +80,47 @@ def _needs_work() -> bytes:
     return bytes(chr(code) not in set(string.ascii_letters + " ") - initials for code in range(256))
 
 
-def _in_bulk(texts: list[str]) -> list[str]:
-    rows = [(text if text.isascii() else _WIDE_SPACE.sub(" ", text)).encode(errors="surrogatepass") for text in texts]
-    data = b" ".join([b"", *rows, b""]).translate(_TO_SPACE)
-    starts = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(" ")) + 1  # each word owns the space after it
-    row_starts = np.cumsum([1, *(len(row) + 1 for row in rows)])
-    is_odd = np.diff(starts) == 1
-    is_odd[np.searchsorted(starts, np.flatnonzero(np.frombuffer(data.translate(_needs_work()), bool)), "right") - 1] = 1
-
-    # Pieces are odd words, and the stretches of plain ones between them.
-    first_words = np.searchsorted(starts, row_starts)
+def _cut(data: bytes, row_starts: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    "Cut `data` into odd words and the plain stretches between them: where each piece starts, and which are odd."
+    starts = np.flatnonzero(np.frombuffer(data, np.uint8) == ord(" "))
+    starts += 1  # each word owns the space after it
+    is_odd = starts[1:] - starts[:-1] == 1
+    odd_bytes = np.flatnonzero(np.frombuffer(data.translate(_needs_work()), bool))
+    is_odd[np.searchsorted(starts, odd_bytes, "right") - 1] = True
     is_cut = np.append(is_odd, True)
     is_cut[1:] |= is_odd
-    is_cut[first_words] = True
+    is_cut[np.searchsorted(starts, row_starts)] = True
     cuts = np.flatnonzero(is_cut)
-    buffers = [None, pa.py_buffer(starts[cuts]), pa.py_buffer(data)]
-    pieces = pa.Array.from_buffers(pa.large_binary(), len(cuts) - 1, buffers)
-    odd = np.flatnonzero(is_odd[cuts[:-1]])
+    return starts[cuts], np.flatnonzero(is_odd[cuts[:-1]])
+
+# %% ../../nbs/core/normalizer.ipynb #a0b8d18c
+def _in_bulk(texts: list[str]) -> list[str]:
+    rows = [
+        text.encode() if text.isascii() else _WIDE_SPACE.sub(" ", text).encode(errors="surrogatepass") for text in texts
+    ]
+    data = b" ".join([b"", *rows, b""]).translate(_TO_SPACE)
+    row_starts = np.cumsum([0, *map(len, rows)]) + np.arange(1, len(rows) + 2)
+    cuts, odd = _cut(data, row_starts)
+    pieces = pa.Array.from_buffers(pa.large_binary(), len(cuts) - 1, [None, pa.py_buffer(cuts), pa.py_buffer(data)])
     distinct = pieces.take(odd).dictionary_encode()
-    replacements = pa.array(_normalize_words(distinct.dictionary.to_pylist()), pa.large_binary())
+    words = distinct.dictionary.to_numpy(zero_copy_only=False).tolist()
     order = np.arange(len(pieces))
     order[odd] = distinct.indices.to_numpy() + len(pieces)
+    replacements = pa.array(list(map(_normalize_word, words)), pa.large_binary())
     _, offsets, joined = pa.concat_arrays([pieces, replacements]).take(order).buffers()
-
-    bounds = np.frombuffer(offsets, np.int64)[np.searchsorted(cuts, first_words)].tolist()
+    bounds = np.frombuffer(offsets, np.int64)[np.searchsorted(cuts, row_starts)].tolist()
     done = joined.to_pybytes()
-    return [done[start:end][:-1].decode(errors="surrogatepass") for start, end in pairwise(bounds)]
+    results = [done[a : b - 1].decode("utf-8", "surrogatepass") if a < b else "" for a, b in pairwise(bounds)]
+
+    # The few rows that may hold one of the two exceptions are done again.
+    before, last = (np.frombuffer(data, np.uint8)[row_starts[1:] - back] for back in (3, 2))
+    suspects = ((last == ord(".")) & ((before < ord("a")) | (before > ord("z")))) | (before == ord("."))
+    if b"Th " in b"".join(words):
+        suspects |= [b"Th" in row for row in rows]
+    for row in np.flatnonzero(suspects).tolist():
+        if _ENDS_IN_CAPITAL.search(texts[row][-3:]) or _SPLIT_TITLE.search(texts[row]):
+            results[row] = _word_by_word(texts[row])
+    return results
 
 # %% ../../nbs/core/normalizer.ipynb #e4e1790c
 def normalize_batch(texts: list[str]) -> list[str]:
@@ -106,17 +129,11 @@ def normalize_batch(texts: list[str]) -> list[str]:
         from underthesea import text_normalize
 
         return [text_normalize(text) for text in texts]
-    texts = [standard_characters(text) for text in texts]
-    if sum(map(len, texts)) < 2000:
-        return [_word_by_word(text) for text in texts]
-    return [
-        _word_by_word(text) if _ENDS_IN_CAPITAL.search(text[-3:]) or _SPLIT_TITLE.search(text) else result
-        for text, result in zip(texts, _in_bulk(texts), strict=True)
-    ]
+    texts = [text if text.isascii() else standard_characters(text) for text in texts]
+    return _in_bulk(texts) if sum(map(len, texts)) > 2000 else [_word_by_word(text) for text in texts]
 
 
 def load_rules() -> None:
     "Read and compile the rules now."
     if rules_are_known():
-        _scanner(), _needs_work()
-    normalize_batch(["a"])
+        _in_bulk(["a."])

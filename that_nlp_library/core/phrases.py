@@ -7,18 +7,21 @@ __all__ = ['fold', 'Phrases']
 
 # %% ../../nbs/core/phrases.ipynb #f4425bf3
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import numpy as np
 
 from .unicode import normalize
 from .words import Indices, Mask, Words, ranges
 
-# %% ../../nbs/core/phrases.ipynb #eaaf517b
+# %% ../../nbs/core/phrases.ipynb #8ebf8e36
+def _fold_letters(text: str) -> str:
+    return normalize("NFC", text.casefold()).replace("’", "'")
+
+
 def fold(text: str) -> str:
     "The form in which words are compared."
-    text = text.lower() if text.isascii() else normalize("NFC", text.casefold()).replace("’", "'")
-    return " ".join(text.split())
+    return " ".join(_fold_letters(text).split())
 
 # %% ../../nbs/core/phrases.ipynb #2dcdf0f4
 class Phrases:
@@ -41,11 +44,11 @@ class Phrases:
     def find(self, words: Words) -> tuple[Indices, Indices, Indices]:
         "For every match: its first word, its number of words, and the entry's place. Longer ones come first."
         spellings, ids = words.distinct
-        folded = [fold(spelling) for spelling in spellings]
-        places = np.array([self.places.get(word, -1) for word in folded], np.intp)[ids]
-        singles = np.flatnonzero(places >= 0)
-        openers = np.array([self._lengths.get(word, {1}) != {1} for word in folded], bool)
-        firsts = np.flatnonzero(openers[ids])
+        folded = _fold_letters("\n".join(spellings)).splitlines()
+        places = np.fromiter(map(self.places.get, folded, repeat(-1)), np.intp)
+        singles = np.flatnonzero((places >= 0).take(ids))
+        openers = {word for word, lengths in self._lengths.items() if max(lengths) > 1}
+        firsts = np.flatnonzero(np.array([word in openers for word in folded], bool).take(ids)) if openers else ids[:0]
         longer = []
         if len(firsts):
             starts, ends = words.offsets(words.starts), words.offsets(words.ends)
@@ -54,14 +57,18 @@ class Phrases:
                     if 1 < length <= stop - first:
                         place = self.places.get(fold(words.text[starts[first] : ends[first + length - 1]]))
                         longer += [] if place is None else [(first, length, place)]
-        found = np.vstack([np.array(longer, np.intp).reshape(-1, 3), np.c_[singles, singles * 0 + 1, places[singles]]])
+        short = np.stack([singles, np.ones_like(singles), places[ids[singles]]], axis=1)
+        found = np.vstack([np.array(longer, np.intp).reshape(-1, 3), short])
         first, length, place = found[np.lexsort((-found[:, 1], found[:, 0]))].T
         return first, length, place
 
     def covered(self, words: Words) -> Mask:
         "Which words are in a match, or hold an entry as `John's` holds `John`."
         spellings, ids = words.distinct
-        parts = ([] if word.isalnum() else fold(word).replace("_", "'").split("'") for word in spellings)
-        mask = np.array([any(part in self.places for part in word) for word in parts], bool)[ids]
+        holds = [
+            not word.isalnum() and not self.places.keys().isdisjoint(fold(word).replace("_", "'").split("'"))
+            for word in spellings
+        ]
+        mask = np.array(holds, bool).take(ids)
         mask[ranges(*self.find(words)[:2])] = True
         return mask

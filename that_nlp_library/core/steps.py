@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['BUILTINS', 'Step', 'running_user_code', 'fresh_seed', 'UserStep', 'builtin_factory', 'runs_as', 'builtin_function',
-           'as_step', 'step_to_json', 'make_builtin', 'step_from_json']
+           'per_text', 'as_step', 'step_to_json', 'make_builtin', 'step_from_json']
 
 # %% ../../nbs/core/steps.ipynb #e9819c7a
 import inspect
 import random
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
@@ -78,6 +78,17 @@ BUILTINS: dict[str, Callable[..., Step]] = {}
 _TEXT_FUNCTIONS: dict[Any, str] = {}
 
 
+def _snapshot(value: Any) -> Any:
+    "An argument as a recipe keeps it: picklable, and out of reach of later changes to the caller's lists."
+    if callable(value):
+        return as_step(value, draws=True)
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, Collection) and not isinstance(value, str):
+        return [_snapshot(item) for item in (sorted(value) if isinstance(value, set | frozenset) else value)]
+    return value
+
+
 def builtin_factory(factory: _F) -> _F:
     "Register a function that makes a `Step`. Each step that it makes remembers its arguments."
     signature = inspect.signature(factory)
@@ -88,7 +99,7 @@ def builtin_factory(factory: _F) -> _F:
         step = factory(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        step.name, step.recipe = factory.__name__, (factory.__name__, dict(bound.arguments))
+        step.name, step.recipe = factory.__name__, (factory.__name__, _snapshot(bound.arguments))
         return step
 
     BUILTINS[factory.__name__] = lambda **arguments: make(*arguments.pop(starred, ()), **arguments)
@@ -129,11 +140,20 @@ def builtin_function(
     def register(fn: _F) -> _F:
         def make(**arguments: Any) -> Step:
             fn("", **arguments)  # bad arguments fail now, and not in a worker
-            return _BatchStep(name or fn.__name__, on_batch, arguments, warm)
+            return _BatchStep(name or fn.__name__, on_batch, _snapshot(arguments), warm)
 
         return runs_as(make, name)(fn)
 
     return register
+
+
+def _map_function(fn: Callable[..., str], texts: list[str], keys: Keys, **arguments: Any) -> list[str]:
+    return [fn(text, **arguments) for text in texts]
+
+
+def per_text(fn: _F) -> _F:
+    "Register a text function that gains nothing from a batch."
+    return builtin_function(partial(_map_function, fn))(fn)
 
 
 def _map_method(method: Callable[[str], str], texts: list[str], keys: Keys) -> list[str]:

@@ -66,15 +66,16 @@ class Words:
     def __init__(self, texts: list[str]) -> None:
         self.text = "\n".join(["", *texts, ""])
         self.codes = to_codes(self.text)
-        self._row_offsets = np.cumsum([1, *(len(text) + 1 for text in texts)])
-        kinds, self._offsets, row_starts = _kinds(self.codes), None, self._row_offsets
+        self.row_offsets = np.cumsum([0, *map(len, texts)]) + np.arange(1, len(texts) + 2)
+        kinds, self._offsets, row_starts = _kinds(self.codes), None, self.row_offsets
         if kinds.max() >= _LEADING:
             self._offsets, kinds = _characters(kinds, row_starts)
             row_starts = np.searchsorted(self._offsets, row_starts)
         self.is_letter: Mask = kinds == _LETTER
         in_word = self.is_letter.copy()
         in_word[1:-1] |= (kinds[1:-1] == _INNER) & self.is_letter[:-2] & self.is_letter[2:]
-        self._edges = np.flatnonzero(in_word[1:] != in_word[:-1]) + 1
+        self._edges = (in_word[1:] != in_word[:-1]).nonzero()[0]
+        self._edges += 1
         self.starts, self.ends = self._edges[::2], self._edges[1::2]
         self.row_bounds = np.searchsorted(self._edges, row_starts) // 2  # each text's first word, then the total
 
@@ -111,7 +112,7 @@ class Words:
         buffers = [None, pa.py_buffer(self.offsets(self._edges) * 4), pa.py_buffer(self.codes)]
         words_and_gaps = pa.Array.from_buffers(pa.large_binary(), len(self._edges) - 1, buffers)
         encoded = words_and_gaps.take(np.arange(0, len(self._edges), 2)).dictionary_encode()
-        joined = b"\n\0\0\0".join(encoded.dictionary.to_pylist())
+        joined = b"\n\0\0\0".join(encoded.dictionary.to_numpy(zero_copy_only=False).tolist())
         return joined.decode("utf-32-le").split("\n"), encoded.indices.to_numpy()
 
     def edited(self, starts: Indices, ends: Indices, new: Codes | None = None, sizes: Indices | int = 0) -> list[str]:
@@ -122,7 +123,7 @@ class Words:
         if new is not None and not growth.any():
             codes = codes.copy()
             codes[ranges(starts, old_sizes)] = new
-            return self._cut(codes, self._row_offsets)
+            return self._cut(codes, self.row_offsets)
         if old_sizes.any():
             codes = np.delete(codes, ranges(starts, old_sizes))
         shifts = np.append(0, growth.cumsum())
@@ -132,7 +133,7 @@ class Words:
             is_old[places] = False
             kept, codes = codes, np.empty(len(is_old), codes.dtype)
             codes[is_old], codes[places] = kept, new
-        return self._cut(codes, self._row_offsets + shifts[np.searchsorted(starts, self._row_offsets)])
+        return self._cut(codes, self.row_offsets + shifts[np.searchsorted(starts, self.row_offsets)])
 
     @staticmethod
     def _cut(codes: Codes, row_offsets: Indices) -> list[str]:
