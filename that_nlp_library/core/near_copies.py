@@ -43,10 +43,10 @@ def similarity(first: str, second: str) -> float:
     ours, theirs = _shingles(_bare(first)), _shingles(_bare(second))
     return len(ours & theirs) / len(ours | theirs)
 
-# %% ../../nbs/core/near_copies.ipynb #8c8f4eff
+# %% ../../nbs/core/near_copies.ipynb #724b9df9
 _SLOTS, _BANDS = 64, 16
-# For many more rows rensa starts a thread pool, and a process that is forked afterwards hangs in its next such call.
-_ROWS_PER_CALL = 32
+# For a much larger call rensa starts a thread pool, and a process that is forked afterwards hangs in its next one.
+_SETS_PER_CALL, _LARGEST_SET = 32, 1024
 
 
 def _hashed_shingles(bare: list[str]) -> Ragged:
@@ -59,12 +59,21 @@ def _hashed_shingles(bare: list[str]) -> Ragged:
     return Ragged(derive(hashes, 0), offsets_of(lengths)).spans(offsets_of(lengths)[:-1], lengths - _SHINGLE + 1)
 
 
+def _min_hashes(sets: Ragged) -> NDArray[np.uint32]:
+    "Long sets go in pieces: the signature of a union is the minimum of its pieces' signatures."
+    pieces = Ragged(sets.values, np.union1d(sets.offsets, np.arange(0, len(sets.values), _LARGEST_SET)))
+    rows = []
+    for start in range(0, len(pieces.lengths), _SETS_PER_CALL):
+        some = pieces.rows(start, start + _SETS_PER_CALL)
+        matrix = RMinHash.digest_matrix_from_flat_token_hashes(some.values, some.offsets.astype(np.uint64), _SLOTS, 0)
+        rows += matrix.to_rows()
+    return np.minimum.reduceat(np.array(rows, np.uint32), np.searchsorted(pieces.offsets, sets.offsets[:-1]))
+
+
 def _signatures(texts: list[str]) -> NDArray[np.uint32]:
-    signatures = np.zeros((len(texts), _SLOTS), np.uint32)
-    for start in range(0, len(texts), _ROWS_PER_CALL):
-        sets = _hashed_shingles([_bare(text) for text in texts[start : start + _ROWS_PER_CALL]])
-        matrix = RMinHash.digest_matrix_from_flat_token_hashes(sets.values, sets.offsets.astype(np.uint64), _SLOTS, 0)
-        signatures[start : start + _ROWS_PER_CALL] = matrix.to_rows()
+    signatures, step = np.zeros((len(texts), _SLOTS), np.uint32), 64  # few enough to stay in the processor's cache
+    for start in range(0, len(texts), step):
+        signatures[start : start + step] = _min_hashes(_hashed_shingles(list(map(_bare, texts[start : start + step]))))
     return signatures
 
 # %% ../../nbs/core/near_copies.ipynb #873074ea
