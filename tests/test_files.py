@@ -24,6 +24,8 @@ from that_nlp_library.core import file_paths
 from that_nlp_library.core.file_source import FileSource
 from that_nlp_library.core.read_options import ReadOptions
 from that_nlp_library.files import read_table
+from that_nlp_library.text_main import TextDataController
+from that_nlp_library.text_main_streaming import TextDataControllerStreaming
 
 TEXTS = ["Soft, warm", 'A 5" heel', "two\nlines", "NA", "null", "None", "nan", "007", "1e5", None, "a;b|c\td", "café"]
 ROWS = [{"text": text, "stars": n if n != 2 else None, "price": n + 0.5} for n, text in enumerate(TEXTS)]
@@ -472,3 +474,28 @@ def test_empty_lines_at_the_end_of_plain_text_are_no_rows(save):
     path = save("\nSoft\r\n\r\n\r\nThin\r\n\r\n\n", "a.txt")
     for block_bytes in range(1, 24):
         assert texts(path, block_bytes=block_bytes) == [None, "Soft", None, None, "Thin"]
+
+
+@pytest.mark.parametrize("mark", [",", ";", "|", '"', " "])
+def test_a_long_run_of_punctuation_is_one_cell(save, mark):
+    frame = pd.DataFrame({"text": ["a" + mark * 300_000, "b"], "stars": [1, 2]})
+    for name, sep in (("a.csv", ","), ("a.tsv", "\t")):
+        path = save(as_csv(frame, sep=sep), name)
+        assert read_table(path)["text"][:] == texts(path) == list(frame["text"])
+
+
+@pytest.mark.parametrize("controller", [TextDataController, TextDataControllerStreaming])
+def test_controllers_read_an_export_like_the_clean_file(save, controller, roberta):
+    def rows(path, **options):
+        declaration = {
+            "filter_dict": {"price": lambda price: price > 1, "text": bool},
+            "val_ratio": None,
+            "verbose": False,
+        }
+        tdc = controller(path, "text", "price", "regression", read_options=options, **declaration)
+        tdc.process_and_tokenize(roberta, shuffle_trn=False)
+        return [(row["text"], row["label"]) for row in tdc.main_ddict["train"]]
+
+    export = "Reviews\r\n\r\n" + as_csv(FRAME.rename(columns=str.upper), sep=";", decimal=",", lineterminator="\r\n")
+    expected = [(row["text"], row["price"]) for row in ROWS[1:] if row["text"]]
+    assert rows(save(CLEAN)) == rows(save(export.encode("cp1252"), "export.csv"), encoding="cp1252") == expected

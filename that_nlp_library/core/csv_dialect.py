@@ -141,6 +141,14 @@ def find_dialect(file: InputFile, wanted: Sequence[str], usual_sep: str) -> Dial
         )
     lines, quoted = [line.decode() for line in raw], options.quoting is not False
     seps = options.sep or [sep for sep in _SEPARATORS if sep == usual_sep or any(sep in line for line in lines)]
+    if any(len(line) > _HEAD_BYTES for line in lines):  # The starts of very long lines will do to choose a separator.
+        starts = [line if len(line) <= _HEAD_BYTES else line[:_HEAD_BYTES].rstrip("\r") + "\n" for line in lines]
+        seps = [
+            max(
+                seps,
+                key=lambda sep: _rate(_split(starts, sep, quoted, options.header_line), file, wanted, usual_sep)[0],
+            )
+        ]
     splits = [_split(lines, sep, quoted, options.header_line) for sep in seps]
     rated = [(*_rate(split, file, wanted, usual_sep), split) for split in splits]
     rating, header, split = max(rated, key=lambda entry: entry[0])

@@ -69,7 +69,9 @@ class CsvReader(Reader):
         offset, data = self.dialect.offset, b""
         with closing(self.file.lines(offset)) as blocks:
             for _, lines in chain(blocks, [(0, b"")]):
-                data, is_last = data + lines, not lines
+                data, is_last, quote_is_open = data + lines, not lines, bool(data)
+                if quote_is_open and not is_last and b'"' not in lines and len(data) <= self.file.options.max_row_bytes:
+                    continue
                 if self._quoted is None and b'"' in lines:
                     self._quoted = tabs_are_quoted(self.file, self.dialect)
                 if parsed := self._parse_fast(data, positions, is_last):

@@ -132,15 +132,15 @@ class JsonReader(Reader):
         self._rows = _array_rows if first == "[" else _line_rows
 
     def find_names(self, wanted: Sequence[str] | None) -> list[str]:
-        names: dict[str, Any] = {}
+        names: dict[str, str] = {}
         with closing(self._rows(self.file, BadRows(self.file.options.on_bad_rows == "skip", Counter()))) as blocks:
             for rows, _ in blocks:
                 for keys in dict.fromkeys(map(tuple, rows)):
-                    known = set(map(fold, names))
-                    names |= dict.fromkeys(key for key in keys if fold(key) not in known)
-                if wanted is not None and set(map(fold, wanted)) <= set(map(fold, names)):
+                    for key in keys:
+                        names.setdefault(fold(key), key)
+                if wanted is not None and all(fold(name) in names for name in wanted):
                     break
-        return list(names)
+        return list(names.values())
 
     def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:
         with closing(self._rows(self.file, bad_rows)) as blocks:

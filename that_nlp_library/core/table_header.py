@@ -66,7 +66,7 @@ def declared_header(rows: Sequence[Row], wanted: Iterable[str]) -> tuple[int, in
     "The index of the row that has most of the names `wanted`, and how many it has."
     folded = set(map(fold, wanted))
     longest = 2 * max(map(len, folded), default=0) + 100  # folding a long text would be wasted
-    counts = [len(folded.intersection(fold(cell) for cell in row if len(cell) < longest)) for row in rows]
+    counts = [len(folded.intersection(fold(cell) for cell in set(row) if len(cell) < longest)) for row in rows]
     best = counts.index(max(counts))
     below = next((index for index in range(best + 1, len(rows)) if not is_blank(rows[index])), best)
     is_title = counts[below] == counts[best] and _filled(rows[best]) == 1 < _filled(rows[below])
