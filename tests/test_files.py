@@ -499,3 +499,8 @@ def test_controllers_read_an_export_like_the_clean_file(save, controller, robert
     export = "Reviews\r\n\r\n" + as_csv(FRAME.rename(columns=str.upper), sep=";", decimal=",", lineterminator="\r\n")
     expected = [(row["text"], row["price"]) for row in ROWS[1:] if row["text"]]
     assert rows(save(CLEAN)) == rows(save(export.encode("cp1252"), "export.csv"), encoding="cp1252") == expected
+
+
+def test_commas_in_the_text_do_not_hide_the_separator_of_a_headerless_file(save):
+    for content in ('"Soft, warm";good\n', "Soft, warm|good\n"):
+        assert read_table(save(content), columns=["text", "label"])[0] == {"text": "Soft, warm", "label": "good"}

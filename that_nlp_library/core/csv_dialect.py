@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .input_file import InputFile
-from .read_options import ReadError
+from .read_options import ReadError, ReadOptions
 from that_nlp_library.core.table_header import (
     HEAD_ROWS,
     Layout,
@@ -69,25 +69,45 @@ class _Split:
     sep: str
     rows: list[list[str]]
     starts: list[int]  # the index of each row's first line, and then of the line after the last row
+    misquoted: int  # the rows that had to be read without quotes
 
 
 def _split(lines: Sequence[str], sep: str, quoted: bool, header_line: int | None, spaced: bool = False) -> _Split:
     "A line that cannot be read with quotes is read without, so that a stray quote in a title hides nothing."
-    rows, starts = [], [0]
+    rows, starts, misquoted = [], [0], 0
     while (start := starts[-1]) < len(lines):
         stop = header_line - 1 if header_line and start < header_line - 1 else len(lines)
         reader = csv.reader(lines[start:stop], delimiter=sep, strict=True, skipinitialspace=spaced)
         try:
             row = next(reader) if quoted else None
         except csv.Error:
-            row = None
+            row, misquoted = None, misquoted + (sep != "\t")
         if row is None or (sep == "\t" and reader.line_num > 1 and lines[start].count(sep) + 1 >= len(row) > 1):
             row = next(csv.reader(lines[start : start + 1], delimiter=sep, quoting=csv.QUOTE_NONE))
             starts.append(start + 1)
         else:
             starts.append(start + reader.line_num)
         rows.append(row)
-    return _Split(sep, rows, starts)
+    return _Split(sep, rows, starts, misquoted)
+
+
+def _rate_headerless(split: _Split, start: int, options: ReadOptions, is_usual: bool) -> tuple[float, ...]:
+    rows, least = [row for row in split.rows[start:] if not is_blank(row)], max(options.positions.values()) + 1
+    if not rows or (least == 1 and not isinstance(options.columns, dict)):
+        return (is_usual,)
+    width, count = Counter(map(len, rows)).most_common(1)[0]
+    is_even = width >= max(least, 2) and count - split.misquoted >= 0.8 * len(rows)
+    splits_any = any(len(row) > 1 for row in rows)
+    is_prose = split.sep in ",;" and all(row[1].startswith(" ") for row in rows if len(row) > 1)
+    return (
+        is_even,
+        is_even and not is_prose,
+        is_usual and splits_any,
+        width == least,
+        count * (width > 1),
+        splits_any,
+        is_usual,
+    )
 
 
 def _rate(split: _Split, file: InputFile, wanted: Sequence[str], usual: str) -> tuple[tuple[float, ...], int | None]:
@@ -95,13 +115,7 @@ def _rate(split: _Split, file: InputFile, wanted: Sequence[str], usual: str) -> 
     rows, options, is_usual = split.rows, file.options, split.sep == usual
     header = split.starts.index(options.header_line - 1) if options.header_line else None
     if options.columns is not None:
-        widths = [len(row) for row in rows[header or 0 :] if not is_blank(row)] or [0]
-        least = max(options.positions.values()) + 1
-        if least == 1 and not isinstance(options.columns, dict):
-            return (0, is_usual), header
-        width, count = Counter(widths).most_common(1)[0]
-        is_even, splits_any = width >= max(least, 2) and count >= 0.8 * len(widths), max(widths) > 1
-        return (0, is_even, is_usual and splits_any, width == least, count * (width > 1), splits_any, is_usual), header
+        return (0, *_rate_headerless(split, header or 0, options, is_usual)), header
     if header is not None:
         found = declared_header(rows[header : header + 1], wanted)[1]
     else:
