@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['load_model', 'segment']
 
-# %% ../../nbs/core/segmenter.ipynb #bed8eb6e
+# %% ../../nbs/core/segmenter.ipynb #0cec6120
 import pickle
 import sys
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any
 
@@ -37,6 +38,16 @@ def load_model() -> None:
     "Load the model now."
     _model()
 
+# %% ../../nbs/core/segmenter.ipynb #883a67c2
+_WINDOW, _MARGIN = 5000, 100
+
+
+def _tags(featurizer: Any, tagger: Any, tokens: list[str]) -> Iterator[str]:
+    for start in range(0, len(tokens), _WINDOW):
+        margin = min(start, _MARGIN)
+        window = [[token] for token in tokens[start - margin : start + _WINDOW + _MARGIN]]
+        yield from tagger.tag(featurizer.process([window])[0])[margin : margin + _WINDOW]
+
 # %% ../../nbs/core/segmenter.ipynb #03178388
 _scanner = lru_cache(16)(Scanner)
 
@@ -56,8 +67,7 @@ def segment(text: str, fixed_words: tuple[str, ...] = ()) -> str:
     "`text` with underscores between the syllables of each word."
     if (model := _model()) is None:
         return _with_underthesea(text, fixed_words)
-    featurizer, tagger = model
     tokens = [standard_token(token) for token in _scanner(fixed_words).tokens(standard_characters(text))]
-    tags = tagger.tag(featurizer.process([[[token] for token in tokens]])[0]) if tokens else []
+    tags = _tags(*model, tokens)
     joints = ("_" if tag == "I-W" else " " for tag in tags)
     return "".join(joint + token.replace(" ", "_") for joint, token in zip(joints, tokens, strict=True))[1:]
