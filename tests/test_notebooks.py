@@ -1,0 +1,46 @@
+"""Every notebook runs from top to bottom, and what it stores is fit to publish."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from processes import finish, start
+
+NBS = Path(__file__).parent.parent / "nbs"
+NOTEBOOKS = sorted(path for path in NBS.rglob("*.ipynb") if not any(p[0] in "._" for p in path.relative_to(NBS).parts))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.relative_to(NBS).as_posix())
+
+
+def cells(path):
+    return json.loads(path.read_text(encoding="utf-8"))["cells"]
+
+
+@each_notebook
+def test_runs(path, tmp_path):
+    sources = ["".join(cell["source"]) for cell in cells(path) if cell["cell_type"] == "code"]
+
+    def run():
+        import datasets
+        from execnb.shell import CaptureShell
+
+        os.chdir(path.parent)
+        datasets.config.HF_DATASETS_CACHE = tmp_path
+        shell = CaptureShell(path.parent)
+        for source in sources:
+            if "#| eval: false" not in source:
+                shell.run(source)
+            if shell.exc:
+                raise AssertionError(f"This cell failed:\n{source}") from shell.exc
+
+    assert finish(start(run)) == 0
+
+
+@each_notebook
+def test_outputs_are_clean(path):
+    for output in (output for cell in cells(path) for output in cell.get("outputs", [])):
+        assert output["output_type"] != "error"
+        assert output.get("name") != "stderr"
+        text = "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
+        assert not re.search(r"/(home|root|tmp|work|Users)/|site-packages|\d+%\||Warning:", text), text
