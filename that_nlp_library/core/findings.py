@@ -60,6 +60,6 @@ def of_repeats(repeats: pd.DataFrame, conflicts: pd.DataFrame, near_copies: pd.D
         yield f"{counted(repeats['copies'].sum(), 'row')} share {counted(len(repeats), 'repeated text')}{labels}."
     if len(near_copies):
         yield (
-            f"Validation has a near copy of {counted(len(near_copies), 'train row')}, which flatters its score. "
-            "check_val_leak='near' removes such rows from train."
+            f"Train has {counted(len(near_copies), 'row')} with a near copy in validation, which flatters the score. "
+            "check_val_leak='near' removes such rows."
         )

@@ -21,7 +21,7 @@ _COLOURS = {"train": "#3b82f6", "validation": "#ea8a0c", "test": "#16a34a"}
 def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> Block:
     "The share of each split's rows by length. `enough` keeps 99% whole, and `limit` is where texts are cut."
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
+    from matplotlib.ticker import MaxNLocator
 
     longest = int(lengths["tokens"].max())
     end = min(longest, int(1.5 * enough) + 1)
@@ -39,7 +39,7 @@ def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> Block:
     axes.set_xlabel("tokens before truncation" + (f" (last bar: up to {longest:,})" if end < longest else ""))
     axes.set_xlim(left=-0.5)
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=5, frameon=False, handlelength=1.3, columnspacing=1)
     figure.savefig(svg := BytesIO(), format="svg", metadata={"Date": None, "Creator": None})

@@ -22,8 +22,8 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udff
 
 
 def visible(text: str) -> str:
-    "`text` on one line, with its control characters as escapes."
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    "`text` on one line, with ↵ for a line break and escapes for other control characters."
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], re.sub("\r?\n", "↵", text))
 
 
 def as_html(text: str) -> str:
@@ -90,7 +90,7 @@ def figures(values: dict[str, int]) -> Block:
 def quote(caption: str, text: Block) -> Block:
     "A user's text below a line that says what it is."
     html = f'<div class="tnl-quote"><small>{as_html(caption)}</small><div dir="auto">{text.html}</div></div>'
-    return Block(html, "\n    ".join([visible(caption), *text.text.split("\n")]))
+    return Block(html, "\n    ".join([visible(caption), *text.text.split("\n")]) if text.text else visible(caption))
 
 
 def plain(text: str) -> Block:
@@ -106,7 +106,7 @@ def table(frame: pd.DataFrame, titles: dict[str, str] | None = None) -> Block:
 
     def tag(kind: str, place: int, text: str, value: Any = None) -> str:
         is_share = frame.columns[place].endswith("share") and pd.notna(value)
-        bar = f' style="background-size:{value:.1%} 70%"' if is_share else ""
+        bar = f' style="background-size:{value:.1%} 1.4em"' if is_share else ""
         style = "tnl-number tnl-bar" if is_share else "tnl-number" if numeric[place] else "tnl-text"
         return f'<{kind} class="{style}"{bar}>{escape(text)}</{kind}>'
 
@@ -136,23 +136,26 @@ _RULES = {
     ".tnl-figures": "display:flex;flex-wrap:wrap;gap:.6em;margin:1em 0",
     ".tnl-figures div": "flex:1 1 6em;padding:.6em .8em;border-radius:6px;background:#8881",
     ".tnl-figures b": "display:block;font-size:1.5em;line-height:1.2",
-    ".tnl-scroll": "overflow-x:auto",
+    ".tnl-scroll": "overflow-x:auto;margin-bottom:.7em",
     "table": "border-collapse:collapse;width:100%;margin:0;font-size:inherit;table-layout:auto;color:inherit",
     "table tbody tr:nth-child(n)": "background:none",
     "th": "padding:.3em .5em;border-bottom:1px solid #8888;font-weight:600;vertical-align:bottom",
     "td": "padding:.25em .5em;border-bottom:1px solid #8883;vertical-align:top",
     "table .tnl-text": "text-align:left;unicode-bidi:isolate",
+    "th:first-child": "width:34%",
     "table .tnl-number": "text-align:right;font-variant-numeric:tabular-nums",
-    ".tnl-bar": "background:linear-gradient(#3b82f655,#3b82f655) no-repeat left center;width:16%",
+    ".tnl-bar": "background:linear-gradient(#3b82f655,#3b82f655) no-repeat right 0 top .3em;width:18%",
     ".tnl-quote": "margin:.7em 0;padding:.1em 0 .1em .8em;border-left:3px solid #8885;overflow-wrap:anywhere",
     ".tnl-quote small": "opacity:.75;font-size:.88em",
     ".tnl-quote div": "white-space:pre-wrap",
-    ".tnl-token": "display:inline-block;margin:2px;padding:1px 5px;border-radius:4px;background:#3b82f622;text-align:center",
+    ".tnl-token": "display:inline-block;margin:2px;padding:1px 5px;background:#3b82f622;text-align:center",
     ".tnl-token small": "display:block",
     ".tnl-unknown": "background:#ef444444",
     "img": "display:block;width:100%;max-width:42rem;margin:.8em 0;border-radius:6px",
 }
-_STYLE = "".join(f".tnl-page {selector}{{{rule}}}" for selector, rule in _RULES.items())
+_STYLE = "".join(f".tnl-page {selector}{{{rule}}}" for selector, rule in _RULES.items()) + (
+    "@media(max-width:30rem){.tnl-page table{font-size:.8em}.tnl-page :is(th,td){padding-inline:.3em}}"
+)
 
 
 class Page:

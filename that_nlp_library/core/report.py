@@ -47,10 +47,9 @@ def _step_section(steps: pd.DataFrame) -> Iterator[Block]:
     yield paragraph("Seconds are added up over all workers, in the run that made these rows.")
     for split, part in steps.groupby("split", sort=False):
         yield heading("Before the split" if split == "all" else split.capitalize(), 3)
-        shown = ["step", "rows_in", "rows_out", "time_share", "seconds", "reason"]
-        why = [f"{count:,} {reason}" if count else "" for count, reason in part[["dropped", "reason"]].to_numpy()]
-        part = part.assign(reason=why)[shown if any(why) else shown[:-1]]
-        yield table(part, {"time_share": "time", "reason": "dropped"})
+        yield table(part[["step", "rows_in", "rows_out", "time_share", "seconds"]], {"time_share": "time"})
+        if len(drops := part.loc[part["dropped"] > 0, ["step", "dropped", "reason"]].to_numpy()):
+            yield bullets([f"“{step}” dropped {counted(count, 'row')}: {reason}" for step, count, reason in drops])
 
 
 def _label_section(classes: pd.DataFrame, targets: pd.DataFrame) -> Iterator[Block]:
@@ -76,8 +75,9 @@ def _token_section(tokens: pd.DataFrame, lengths: pd.DataFrame, limit: int | Non
     cut = f"Texts are cut at {counted(limit, 'token')}." if limit else "No text is cut."
     yield paragraph(f"Lengths are those before truncation, special tokens included. {cut}")
     yield length_plot(lengths, int(tokens["max_length_99"].max()), limit)
+    yield table(tokens[["split", "median", "longest", "max_length_99"]], {"max_length_99": "max_length for 99%"})
     titles = {"truncated_share": "rows cut", "lost_token_share": "tokens lost", "unknown_share": "unknown tokens"}
-    yield table(tokens, titles | {"max_length_99": "max_length for 99%"})
+    yield table(tokens[["split", *titles]], titles)
 
 # %% ../../nbs/core/report.ipynb #465ebd8a
 def _some(items: list[str]) -> str:
@@ -129,6 +129,7 @@ class Report(Page):
     findings: list[str]  # what deserves a look
     rows: dict[str, int]  # by split
     limit: int | None  # the length at which texts are cut
+    compared_splits: bool  # whether train was searched for near copies of validation
     steps: pd.DataFrame
     classes: pd.DataFrame
     targets: pd.DataFrame
@@ -153,7 +154,7 @@ class Report(Page):
         yield from _examples("Repeated texts", self.repeats, _repeat)
         if len(self.classes) or len(self.targets):
             yield from _examples("Conflicting labels", self.conflicts, _conflict)
-        if "validation" in self.rows:
+        if self.compared_splits:
             yield from _examples("Near copies across train and validation", self.near_copies, _near_copy)
 
     @cached_property
@@ -196,4 +197,4 @@ def make_report(controller: Any, max_rows: int | None = None) -> Report:
     ]
     title = f"Data report: {' and '.join(spec.texts)}"
     tables = steps, classes, target_table(heads, selected), tokens, lengths, repeats, conflicts, near_copies
-    return Report(title, notes, found, covered.rows, limit, *tables)
+    return Report(title, notes, found, covered.rows, limit, {"train", "validation"} <= selected.keys(), *tables)
