@@ -133,8 +133,10 @@ class Scanner:
     def _scan(self, text: str) -> Iterator[str]:
         at, path_ends, fails_until = 0, None, [0] * len(self._alternatives)
         while at < len(text):
-            if text[at].isspace():
-                at += 1
+            if not text[at].isalnum() and text[at] not in "._+-":  # no costly alternative starts here
+                if plain := self._plain.match(text, at):
+                    yield plain[0]
+                at = plain.end() if plain else at + 1
                 continue
             for index, (match, reach, needs_path) in enumerate(self._alternatives):
                 if at < fails_until[index]:
