@@ -22,7 +22,7 @@ def _call(work):
 
 
 def start(work):
-    """A running process that calls `work`, which may be a closure. It shares no state with this one, and does not cache."""
+    """A running process that calls `work`, which may be a closure. It starts fresh, with caching off."""
     process = _context.Process(target=_call, args=(cloudpickle.dumps(work),))
     process.start()
     return process
