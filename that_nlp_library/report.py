@@ -6,8 +6,8 @@
 __all__ = ['Report', 'Explanation']
 
 # %% ../nbs/api/report.ipynb #e63b77be
-from .core.explain import Explanation  # noqa: F401
-from .core.report import Report  # noqa: F401
+from .core.explain import Explanation
+from .core.report import Report
 
 # %% ../nbs/api/report.ipynb #c6becf69
 _all_ = ["Report", "Explanation"]

@@ -19,7 +19,7 @@ def of_steps(steps: pd.DataFrame) -> Iterator[str]:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
         yield f"Dropped {counted(dropped.sum(), 'row')}: {reasons}."
     for step, total in steps.groupby("step")[["seconds", "time_share"]].sum().iterrows():
-        if total["time_share"] > 0.5 and total["seconds"] >= 1:
+        if step != "tokenization" and total["time_share"] > 0.5 and total["seconds"] >= 1:
             yield f"The step “{step}” takes {percent(total['time_share'])} of the time."
 
 # %% ../../nbs/core/findings.ipynb #ef6e2d27

@@ -53,7 +53,7 @@ def score_planted(texts: Sequence[str], planted: int = 500, seed: int = 0) -> pd
         found = index.find(copies)
         right = np.count_nonzero(found == np.arange(len(sources)))
         scores[name] = {
-            "precision": right / max(np.count_nonzero(found >= 0) + unplanted_finds, 1),
+            "precision": right / max(int(np.count_nonzero(found >= 0) + unplanted_finds), 1),
             "recall": right / len(sources),
             "above_threshold": np.mean(np.array(list(map(similarity, sources, copies))) >= THRESHOLD),
         }

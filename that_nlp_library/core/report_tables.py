@@ -24,7 +24,7 @@ def step_table(tally: Tally) -> pd.DataFrame:
     "One row for each step of each split."
     names = [step for _, step in tally.steps]
     split_at = names.index("split") if "split" in names else None
-    rows = []
+    rows: list[list[Any]] = []
     for place, ((split, step), count) in enumerate(tally.steps.items()):
         if split == "train" and split_at is not None and (place < split_at or step.startswith("read")):
             split = "all"
