@@ -50,6 +50,9 @@ def test_spellings_of_one_class(kind):
     with pytest.warns(UserWarning, match="'Tops' and 'tops'"):
         tdc, splits = run(kind, {"text": list("abc"), "kind": [" Tops", "Tops ", "tops"]}, "text", "kind")
     assert splits["train"]["label"].tolist() == [0, 0, 1]
+    functions = {"filter_dict": {"kind": lambda v: v not in (None, "b")}, "label_tfm_dict": {"kind": {"a": "A"}.get}}
+    _, splits = run(kind, {"text": list("abc"), "kind": [" a", "b ", " "]}, "text", "kind", **functions)
+    assert splits["train"]["kind"].tolist() == ["A"]
     tdc, splits = run(kind, {"text": list("abc"), "n": [10.0, 9.0, 10.0]}, "text", "n")
     assert tdc.label_lists == [[9, 10]]
     tdc, splits = run(kind, {"text": list("ab"), "n": [1, 2]}, "text", "n", class_names_predefined=["2", "1"])

@@ -29,7 +29,7 @@ from .core.spec import Spec, share_or_count
 from .core.spool import as_dataset, rechunk, spool
 from .core.store import Saved
 from .core.tally import Tally
-from .core.text import TextStage
+from .core.text import TOKENIZATION, TextStage
 from .core.workers import WorkerDied  # noqa: F401
 
 # %% ../nbs/api/text_main.ipynb #1080d62f
@@ -79,7 +79,8 @@ class TextDataController(Controller):
         encoder, before = self._make_encoder(tokenizer, max_length, truncation, padding, pack), self._current_run()
         if self.main_ddict is None or self._spec.main_text not in before.tables["train"].column_names:
             raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
-        run = Run(before.heads, dict(before.selected), {}, Tally.from_json(before.tally.to_json()))
+        earlier = [count for count in before.tally.to_json() if count[1] != TOKENIZATION]
+        run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier))
         for split, table in before.tables.items():
             if split == "train" and trn_size is not None:
                 size = train_rows(share_or_count("trn_size", trn_size), len(table), run.tally)

@@ -22,7 +22,7 @@ from .run import finish
 from .screen import Screen
 from .sources import open_source
 from .spec import Spec, listed
-from .spool import as_dataset, spool
+from .spool import as_dataset, dataset_like, spool
 from .tally import Tally
 from .text import TextStage
 
@@ -50,6 +50,7 @@ class TestSets:
         self.spec, self.heads, self.options = spec, heads, options
         self.stage = TextStage(spec, heads, encoder, "test")
         self.stage.packs = False
+        self._template: Dataset | None = None
 
     def is_for(self, heads: list[Head], encoder: Encoder | None) -> bool:
         return heads is self.heads and encoder is self.stage.encoder
@@ -75,7 +76,9 @@ class TestSets:
 
     def prepare(self, inp: Any, filtering: bool, batch_size: int, num_proc: int | None, verbose: bool) -> Dataset:
         selected = self.selected(inp, filtering)
-        features, _ = self.stage.layout(selected.schema)
-        if 0 < len(selected) <= batch_size:
-            return as_dataset(self.stage(selected)[0], features)
-        return as_dataset(finish(self.stage, selected, batch_size, num_proc, Tally(), verbose), features)
+        if not 0 < len(selected) <= batch_size:
+            return as_dataset(finish(self.stage, selected, batch_size, num_proc, Tally(), verbose))
+        table, _ = self.stage(selected)
+        if self._template is None or not self._template.data.schema.equals(table.schema, check_metadata=True):
+            self._template = as_dataset(table.schema.empty_table())
+        return dataset_like(self._template, table)

@@ -58,7 +58,9 @@ def measure(job: Job, memory: bool = False) -> dict[str, float]:
     process.start()
     theirs.close()
     # PSS counts a shared page once, but only Linux has it.
-    backend, peaks, own = "psutil_pss" if forks else "psutil", [], []
+    backend = "psutil_pss" if forks else "psutil"
+    peaks: list[float] = []
+    own: list[float] = []
     try:
         while memory and not (peaks and ours.poll()):
             peaks += memory_usage(-1, interval=0.05, timeout=0.05, include_children=True, backend=backend)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 # %% ../../nbs/core/ragged.ipynb #4e9dda35
@@ -48,6 +49,18 @@ class Ragged:
 
     def to_arrow(self, kind: pa.DataType) -> pa.ListArray:
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values, kind))
+
+    def to_bytes(self) -> pa.LargeBinaryArray:
+        "Each row as one string of bytes. Arrow moves those whole, but lists one value at a time."
+        buffers = [None, pa.py_buffer(self.offsets.astype(np.int64) * self.values.itemsize), pa.py_buffer(self.values)]
+        return pa.Array.from_buffers(pa.large_binary(), len(self.offsets) - 1, buffers)
+
+    @classmethod
+    def from_bytes(cls, rows: pa.LargeBinaryArray, kind: Any) -> Self:
+        "The inverse of `to_bytes`, for the fresh result of an Arrow kernel."
+        _, offsets, values = rows.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(rows) + 1) // np.dtype(kind).itemsize
+        return cls(np.frombuffer(values, kind, offsets[-1]), offsets)
 
     @property
     def lengths(self) -> NDArray[Any]:
@@ -93,9 +106,6 @@ def side_by_side(parts: Sequence[Ragged]) -> Ragged:
     parts = [part for part in parts if len(part.values)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    lengths = np.stack([part.lengths for part in parts], axis=1)
-    owners = np.repeat(np.tile(np.arange(len(parts), dtype=np.int8), len(lengths)), lengths.ravel())
-    values = np.empty(len(owners), np.int32)
-    for index, part in enumerate(parts):
-        values[owners == index] = part.values
-    return Ragged(values, offsets_of(lengths.sum(axis=1)))
+    kind = np.result_type(*(part.values for part in parts))
+    columns = [Ragged(part.values.astype(kind, copy=False), part.offsets).to_bytes() for part in parts]
+    return Ragged.from_bytes(pc.binary_join_element_wise(*columns, pa.scalar(b"", pa.large_binary())), kind)

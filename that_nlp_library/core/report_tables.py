@@ -29,10 +29,9 @@ def step_table(tally: Tally) -> pd.DataFrame:
         if split == "train" and split_at is not None and (place < split_at or step.startswith("read")):
             split = "all"
         dropped = count.rows_in - count.rows_out if count.reason else 0
-        if step != "raw text":  # only hands the texts over
-            rows.append(
-                [split, step, count.rows_in, count.rows_out, dropped, count.reason if dropped else "", count.seconds]
-            )
+        rows.append(
+            [split, step, count.rows_in, count.rows_out, dropped, count.reason if dropped else "", count.seconds]
+        )
     rows.sort(key=lambda row: (["all", "train", "validation", "test"].index(row[0]), not row[1].startswith("read")))
     table = pd.DataFrame(rows, columns=["split", "step", "rows_in", "rows_out", "dropped", "reason", "seconds"])
     return table.assign(time_share=table["seconds"] / (table["seconds"].sum() or 1))

@@ -81,6 +81,14 @@ class _Survivors:
 _FILTER, _LABEL, _UPSAMPLE = -1, -2, -3  # salts, unlike any row number
 
 
+def _trimmed(labels: pa.ChunkedArray) -> pa.ChunkedArray:
+    "Without spaces around them, already for filters and label transformations."
+    if labels.type not in (pa.string(), pa.large_string()):
+        return labels
+    labels = pc.utf8_trim_whitespace(labels)
+    return pc.if_else(pc.equal(labels, ""), None, labels)
+
+
 class Screen:
     "Screens the tables of one source."
 
@@ -159,6 +167,8 @@ class Screen:
     def __call__(self, table: pa.Table, first_row: int, tally: Tally) -> pa.Table:
         "The rows of `table` that stay. `first_row` is the number of its first one."
         tally.start()
+        for name in (name for name in self.spec.label_columns if name in table.column_names):
+            table = table.set_column(table.column_names.index(name), name, _trimmed(table[name]))
         rows = _Survivors(table, first_row, self.spec, self.source_name)
         for index, (column, keep) in enumerate(self.filters):
             before = len(rows.places)

@@ -162,7 +162,7 @@ class StreamSource(Source):
         # File readers of `datasets` parse whole blocks, so they never keep a row waiting.
         self.reads_files = isinstance(stream._ex_iterable, ArrowExamplesIterable)
         self.stream = stream.with_format("arrow" if self.reads_files else None)
-        known = stream.features or {}
+        known: dict[str, Any] = stream.features or {}
         first: Any = {} if known else next(self.stream.iter(1), None)
         if first is None:
             raise ValueError("The stream has no rows.")
@@ -188,7 +188,7 @@ class StreamSource(Source):
     def digest(self, whole: bool) -> str:
         if whole:
             return "".join(digest_tables([table]) for table in self.tables())
-        first = next(self.stream.with_format(None).iter(64), {})
+        first: dict[str, Any] = next(self.stream.with_format(None).iter(64), {})
         return xxhash.xxh3_128_hexdigest(repr([first.get(column) for column in self.columns]).encode())
 
 # %% ../../nbs/core/sources.ipynb #f0bd2a89
