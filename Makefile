@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint export docs bench
+
+demo: $(VENV)/installed
+	"$(BIN)/that-nlp" prepare sample_data/Womens_Clothing_Reviews.csv \
+		--text "Review Text" --label "Department Name" --meta Title --meta "Division Name" \
+		--transform normalize_text --transform lower --augment keyboard_typos:p=0.5 --augment lower \
+		--val-ratio 0.2 --tokenizer FacebookAI/roberta-base --out demo_output --overwrite
+
+test: $(VENV)/installed-dev
+	"$(BIN)/pytest" -n 2 --dist worksteal
+
+lint: $(VENV)/installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+export: $(VENV)/installed-dev
+	"$(BIN)/nbdev-export"
+
+docs: export
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH: https://quarto.org/docs/get-started/"; exit 1; }
+	"$(BIN)/nbdev-readme"
+	"$(BIN)/nbdev-docs"
+
+bench: $(VENV)/installed-dev
+	@test -n "$(THAT_NLP_DATA)" || { echo "make bench needs THAT_NLP_DATA: see sample_data/ABOUT.md"; exit 1; }
+	cd nbs && THAT_NLP_BENCH=1 THAT_NLP_DATA="$(abspath $(THAT_NLP_DATA))" \
+		"$(BIN)/exec_nb" benchmarks.ipynb --dest benchmarks.ipynb --exc-stop
+
+$(VENV)/installed: settings.ini pyproject.toml
+	test -d "$(VENV)" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet --no-compile -e .
+	touch $@
+
+$(VENV)/installed-dev: settings.ini pyproject.toml
+	test -d "$(VENV)" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet --no-compile -e ".[dev,ray]"
+	touch $@ $(VENV)/installed

@@ -1,0 +1,60 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    code-overflow: scroll
+  commonmark: default
+
+website:
+  title: that_nlp_library
+  search: true
+  page-navigation: true
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 2
+    contents:
+      - text: Home
+        href: index.ipynb
+      - section: Tutorials
+        contents:
+          - tutorials/finetune.ipynb
+          - tutorials/training.ipynb
+          - tutorials/vietnamese.ipynb
+          - tutorials/migrating.ipynb
+      - section: Guide
+        contents:
+          - guide/files.ipynb
+          - guide/saving.ipynb
+          - guide/cluster.ipynb
+          - guide/torchtext.ipynb
+          - guide/augmentation_experiment.ipynb
+          - benchmarks.ipynb
+          - guide/limits.ipynb
+      - section: API reference
+        contents:
+          - api/text_main.ipynb
+          - api/text_main_streaming.ipynb
+          - api/loader.ipynb
+          - api/text_transformation.ipynb
+          - api/text_augmentation.ipynb
+          - api/files.ipynb
+          - api/report.ipynb
+          - api/glue.ipynb
+          - api/vocab.ipynb
+          - api/cli.ipynb
+          - api/distributed.ipynb
+          - api/benchmark.ipynb
+      - section: Contributing
+        contents:
+          - guide/architecture.ipynb
+          - section: Inner modules
+            contents: core/*
+
+metadata-files: [nbdev.yml]
