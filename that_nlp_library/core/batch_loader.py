@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
+import cloudpickle
 import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -31,8 +33,12 @@ class Batches(IterableDataset[Any]):
         # Epoch, rows to skip, length group. A tensor, because persistent workers must see it change.
         self.orders = torch.zeros(3, dtype=torch.int64)
 
-    def set_epoch(self, epoch: int) -> None:
-        self.orders[:2] = torch.tensor([epoch, 0])
+    def __getstate__(self) -> dict[str, Any]:
+        # For spawned workers: the standard pickle refuses a lambda, but only it can share `orders`.
+        return vars(self) | {"collate_fn": cloudpickle.dumps(self.collate_fn)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, collate_fn=cloudpickle.loads(state["collate_fn"]))
 
     def __len__(self) -> int:
         if (size := self.feed.size(int(self.orders[0]))) is None:
@@ -63,20 +69,47 @@ class Batches(IterableDataset[Any]):
 def _unchanged(batch: Any) -> Any:
     return batch
 
+# %% ../../nbs/core/batch_loader.ipynb #f78c4205
+class _RefusesAccelerate:
+    def __bool__(self) -> bool:
+        raise ValueError(
+            "This loader gives each rank its own rows already, so leave it out of accelerator.prepare. Move each batch "
+            "with accelerate.utils.send_to_device(batch, accelerator.device), and keep the loader's place with "
+            "accelerator.register_for_checkpointing(loader)."
+        )
+
+
+def _running_ranks() -> int:
+    distributed = torch.distributed
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) >= 0
+
 # %% ../../nbs/core/batch_loader.ipynb #2c1de9cd
 class TextDataLoader(DataLoader[Any]):
     "The `DataLoader` that a controller's `dataloader` returns."
 
+    _is_accelerate_prepared = _RefusesAccelerate()
+
     def __init__(self, batches: Batches, group_by_length: bool, **options: Any) -> None:
         if options.get("in_order") is False:
             raise ValueError("in_order=False would make the batches depend on timing, so no resume could be exact.")
+        feed, deal = batches.feed, batches.deal
+        if feed.is_one_ranks_part and deal.world_size > 1:
+            raise ValueError(
+                "The source went through split_dataset_by_node, so its rows would be split between the ranks twice. "
+                "Give every rank's controller the whole stream."
+            )
         if options.get("num_workers"):
             batches.orders.share_memory_()
         # With a generator of its own, starting an epoch does not draw from torch's global one.
-        options.setdefault("generator", torch.Generator().manual_seed(batches.feed.stage.spec.seed % 2**63))
+        options.setdefault("generator", torch.Generator().manual_seed((feed.stage.spec.seed + deal.rank) % 2**63))
         super().__init__(batches, batch_size=None, collate_fn=_unchanged, **options)
         self._batches = batches
-        self._own_group = batches.deal.batch_size if group_by_length else 0
+        self._made_alone = deal.world_size == _running_ranks() == 1
+        self._own_group = deal.batch_size if group_by_length else 0
         self._rewind(0)
 
     @cached_property
@@ -94,8 +127,8 @@ class TextDataLoader(DataLoader[Any]):
         epoch: int,  # from 0 up
     ) -> None:
         "Choose the order and augmentations of the next pass. A state just loaded for this epoch stays in force."
-        if epoch < 0:
-            raise ValueError(f"An epoch is a number from 0 up, not {epoch}.")
+        if not _is_count(epoch):
+            raise ValueError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
         if not (self._resuming and epoch == self.epoch):
             self._rewind(int(epoch))
 
@@ -103,6 +136,11 @@ class TextDataLoader(DataLoader[Any]):
         return len(self._batches)
 
     def __iter__(self) -> Any:
+        if self._made_alone and _running_ranks() > 1:
+            raise ValueError(
+                "This loader was made before torch.distributed started, so every rank would get all rows. "
+                "Call dataloader() after init_process_group(), Accelerator() or TrainingArguments()."
+            )
         if not self._resuming:
             self._rewind(self.epoch)
         self._resuming = False
@@ -133,7 +171,8 @@ class TextDataLoader(DataLoader[Any]):
         state: Mapping[str, Any],  # what `state_dict` returned, on any rank of any world size
     ) -> None:
         "Make the next pass go on from `state`."
-        if not isinstance(state, Mapping) or state.get("format") != 1 or self.state_dict().keys() - state.keys():
+        complete = isinstance(state, Mapping) and state.keys() >= self.state_dict().keys() and state["format"] == 1
+        if not (complete and all(_is_count(state[name]) for name in ("epoch", "seen", "length_group"))):
             raise ValueError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")
         if state["identity"] != self._identity:
             raise ValueError(

@@ -40,6 +40,7 @@ class Feed:
 
     stage: TextStage
     task_rows: int  # how many rows to finish at once
+    is_one_ranks_part = False  # whether the source was split between the ranks beforehand
 
     def size(self, epoch: int) -> int | None:
         "The number of rows, if it is known."
@@ -65,6 +66,8 @@ class TableFeed(Feed):
         self, stage: TextStage, table: pa.Table, selected: pa.Table | None, batch_size: int, num_proc: int | None
     ) -> None:
         self.stage, self.selected, self.task_rows, self.num_proc = stage, selected, batch_size, num_proc
+        if "label" not in table.column_names and "labels" in table.column_names:  # renamed for a model
+            table = table.rename_columns({"labels": "label"})
         self.table = table.select([name for name in table.column_names if name in stage.model_columns])
         self._blocks = 0, self.table
 
@@ -84,7 +87,8 @@ class TableFeed(Feed):
         return len(self._stored(epoch))
 
     def digest(self) -> str:
-        return digest_tables([self.table])
+        # A user's augmentation may give other ids in a new process; the rows are still the same, but blocks are not.
+        return digest_tables([self.table if self.selected is None or self.stage.packs else self.selected])
 
     def ordered(self, epoch: int, shuffle: bool, group: int) -> Iterator[pa.Table]:
         size, seed = self.size(epoch), self.stage.spec.seed
@@ -119,6 +123,7 @@ class StreamFeed(Feed):
     def __post_init__(self) -> None:
         self.origin = self.selection.origin(self.stage.split)
         source = self.selection.sources[self.origin]
+        self.is_one_ranks_part = isinstance(source, StreamSource) and source.stream._distributed is not None
         # Workers are fed ahead, which a slow source would make everything wait for.
         self.promptly = self.line_by_line and isinstance(source, StreamSource) and not source.reads_files
         if self.promptly:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from datasets import DatasetInfo, Features, IterableDataset
-from datasets.iterable_dataset import _BaseExamplesIterable
+from datasets.iterable_dataset import DataSourcesShufflingDisallowed, _BaseExamplesIterable
 
 from .dealing import between
 from .feeds import StreamFeed
@@ -50,7 +50,8 @@ class _Rows(_BaseExamplesIterable):
         return _Rows(self.feed, self._features, False, self.index + index * self.count, self.count * num_shards)
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "_Rows":
-        return self
+        # Otherwise `shuffle` reads several shards at once in threads, and a source's passes disturb each other.
+        raise DataSourcesShufflingDisallowed
 
     def reshard_data_sources(self) -> "_Rows":
         return self
