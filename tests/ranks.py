@@ -1,0 +1,136 @@
+"""What each process of test_distributed.py does. The training loops are those of the tutorial, read from its cells."""
+
+import json
+import os
+import socket
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+import datasets
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from transformers import AutoModelForSequenceClassification, BertConfig, Trainer, TrainingArguments
+
+from that_nlp_library import TextDataController, TextDataControllerStreaming
+from that_nlp_library.text_augmentation import keyboard_typos
+
+TUTORIAL = Path(__file__).parent.parent / "nbs" / "tutorials" / "training.ipynb"
+RECIPE_CELLS = ("import tempfile", "def train_with_", "class LoaderTrainer")
+KINDS = {"eager": TextDataController, "streaming": TextDataControllerStreaming}
+BATCH_SIZE, EPOCHS, SAVE_EVERY = 4, 2, 3
+
+
+def recipes():
+    names = {}
+    for cell in json.loads(TUTORIAL.read_text("utf-8"))["cells"]:
+        if cell["cell_type"] == "code" and (code := "".join(cell["source"])).startswith(RECIPE_CELLS):
+            exec(code, names)
+    return names
+
+
+def controller(kind, folder):
+    """A row's label is its number. The filter falls on the start of the file only, as would hang a split by file."""
+    tdc = KINDS[kind](
+        folder / "rows.csv",
+        "text",
+        "n",
+        "regression",
+        filter_dict={"n": lambda n: n > 20 or n % 5 == 0},
+        content_augmentations=keyboard_typos(),
+        val_ratio=0.2,
+        num_proc=1,
+        verbose=False,
+    )
+    tdc.process_and_tokenize(str(folder / "tokenizer"))
+    return tdc
+
+
+def rows_of(batch):
+    columns = batch["labels"], batch["input_ids"], batch["attention_mask"]
+    return [[int(n), ids[mask == 1].tolist()] for n, ids, mask in zip(*columns, strict=True)]
+
+
+def watched_model(tdc, steps, before_step=lambda: None):
+    def note(model, args, batch):
+        if model.training:
+            before_step()
+            steps.append(rows_of(batch))
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = AutoModelForSequenceClassification.from_config(BertConfig(**sizes, vocab_size=300, num_labels=1))
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    return model
+
+
+def arguments(folder, **options):
+    return TrainingArguments(
+        folder / "checkpoint", per_device_train_batch_size=BATCH_SIZE, use_cpu=True, disable_tqdm=True, **options
+    )
+
+
+def join(rank, world_size, folder):
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
+    os.environ.update({name: str(value) for name, value in places.items()})
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    datasets.disable_caching()
+    store = dist.FileStore(str(folder / f"store of {world_size}"), world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(minutes=3))
+
+
+def train(rank, world_size, folder, pipe, recipe, kind, stall_after, max_steps):
+    """Sends the rows of its steps: at the end, or before it stalls to be killed."""
+    join(rank, world_size, folder)
+    tdc, steps, code, checkpoint = controller(kind, folder), [], recipes(), folder / "checkpoint"
+
+    def stall():
+        if len(steps) == stall_after:
+            pipe.send({"steps": steps})
+            threading.Event().wait()
+
+    model = watched_model(tdc, steps, stall)
+    if recipe == "torch":
+        code["train_with_torch"](model, tdc, checkpoint, EPOCHS, BATCH_SIZE, SAVE_EVERY)
+    elif recipe == "accelerate":
+        code["train_with_accelerate"](Accelerator(cpu=True), model, tdc, checkpoint, EPOCHS, BATCH_SIZE, SAVE_EVERY)
+    else:
+        args = arguments(folder, max_steps=max_steps, save_steps=SAVE_EVERY)
+        code["LoaderTrainer"](tdc, model=model, args=args).train(resume_from_checkpoint=stall_after is None)
+    pipe.send({"steps": steps, "weights": model.classifier.weight.tolist()})
+    dist.barrier()
+
+
+def error_of(function):
+    try:
+        function()
+    except ValueError as error:
+        return str(error)
+
+
+def look_around(rank, world_size, folder, pipe):
+    """Sends what the defaults, the guards and a plain Trainer do in a process group."""
+    datasets.disable_caching()
+    early = controller("eager", folder).dataloader()
+    join(rank, world_size, folder)
+    found = {"early": error_of(lambda: iter(early))}
+    for kind in KINDS:
+        tdc, steps = controller(kind, folder), []
+        trainer = Trainer(
+            watched_model(tdc, steps),
+            arguments(folder, max_steps=4, save_strategy="no", accelerator_config={"dispatch_batches": False}),
+            tdc.collator,
+            tdc.main_ddict["train"],
+        )
+        trainer.train()
+        found[kind] = {
+            "trainer": [n for step in steps for n, _ in step],
+            "predicted": trainer.predict(list(tdc.main_ddict["validation"])).label_ids.tolist(),
+            "validation": [n for batch in tdc.dataloader("validation", BATCH_SIZE) for n, _ in rows_of(batch)],
+            "alone": [n for batch in tdc.dataloader("validation", world_size=1) for n, _ in rows_of(batch)],
+            "prepare": error_of(lambda: trainer.accelerator.prepare(tdc.dataloader())),  # noqa: B023 - called at once
+        }
+    pipe.send(found)
+    dist.barrier()
