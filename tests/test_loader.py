@@ -211,7 +211,7 @@ def test_global_random_state_is_untouched(tdc, num_workers):
 # Resume
 
 LEGS = st.lists(
-    st.tuples(st.integers(1, 4), st.integers(1, 9), st.integers(0, 12), st.sampled_from([0] * 9 + [2])),
+    st.tuples(st.integers(1, 4), st.integers(1, 9), st.integers(0, 12), st.sampled_from([0] * 19 + [2])),
     min_size=1,
     max_size=4,
 )

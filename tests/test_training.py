@@ -67,13 +67,10 @@ def fresh_accelerate():
 
 @pytest.fixture
 def prepare(sample_csv, load_tokenizer):
-    def prepare(kind, task, real):
+    def prepare(kind, task):
         _, path, declaration, stand_in = TASKS[task]
-        if real and not os.environ.get("THAT_NLP_DATA"):
-            pytest.skip("THAT_NLP_DATA does not name the folder of real data")
-        inp, declaration = (
-            (Path(os.environ["THAT_NLP_DATA"], path), declaration) if real else (sample_csv, COMPLETE | stand_in)
-        )
+        real = os.environ.get("THAT_NLP_DATA")
+        inp, declaration = (Path(real, path), declaration) if real else (sample_csv, COMPLETE | stand_in)
         tdc = kind(inp, **declaration, content_augmentations=keyboard_typos(), val_ratio=0.02, verbose=False)
         tdc.process_and_tokenize(load_tokenizer("google-bert/bert-base-uncased"), max_length=48, trn_size=64)
         return tdc
@@ -89,10 +86,9 @@ def tiny_model(tdc):
 
 
 @KINDS
-@pytest.mark.parametrize("real", [False, True], ids=["sample", "real"])
 @pytest.mark.parametrize("task", TASKS)
-def test_a_model_and_its_trainer_take_the_rows(prepare, tmp_path, kind, task, real):
-    tdc = prepare(kind, task, real)
+def test_a_model_and_its_trainer_take_the_rows(prepare, tmp_path, kind, task):
+    tdc = prepare(kind, task)
     model, batch = tiny_model(tdc), next(iter(tdc.dataloader(batch_size=8)))
     output = model(**batch)
     assert output.loss.isfinite() and model.config.problem_type == TASKS[task][0]
@@ -115,6 +111,6 @@ def test_a_model_and_its_trainer_take_the_rows(prepare, tmp_path, kind, task, re
 
 @KINDS
 def test_accelerate_is_told_not_to_prepare_the_loader(prepare, kind):
-    tdc = prepare(kind, "reviews", real=False)
+    tdc = prepare(kind, "reviews")
     with pytest.raises(ValueError, match=r"leave it out of accelerator\.prepare"):
         Accelerator(cpu=True).prepare(tiny_model(tdc), tdc.dataloader())

@@ -32,7 +32,7 @@ _EPOCH_ORDER = -7  # a salt
 
 def raw_lengths(table: pa.Table, spec: Spec) -> NDArray[Any]:
     "The characters of text and metadata in each selected row."
-    return sum(pc.utf8_length(table[column]).fill_null(0).to_numpy() for column in spec.text_columns)
+    return np.sum([pc.utf8_length(table[column]).fill_null(0).to_numpy() for column in spec.text_columns], axis=0)
 
 
 class Feed:
