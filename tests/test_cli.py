@@ -176,6 +176,7 @@ class TestDeclarations:
         ("small.csv --out small.csv", 1, "is a file"),
         ("small.csv --out . --overwrite", 1, "holds the input"),
         ("small.csv --out memory://run[1]", 1, "taken for a pattern"),
+        ("small.csv --column-types score", 2, "COL=TYPE"),
         ("small.csv ragged.csv", 1, "--on-bad-rows skip"),
     ],
 )

@@ -144,7 +144,7 @@ def _as_flags(name: str, value: Any, action: argparse.Action) -> list[str]:
     if action.nargs == 0:
         if not isinstance(value, bool):
             raise UsageError(f"{name} is true or false, not {value!r}.")
-        return action.option_strings[-1:] * value
+        return [action.option_strings[-1]] if value else []
     if name == "column_types" and isinstance(value, dict):
         value = [f"{column}={kind}" for column, kind in value.items()]
     if isinstance(value, list) and action.nargs is None and not isinstance(action, argparse._AppendAction):
@@ -181,6 +181,8 @@ def parse_prepare(argv: Sequence[str]) -> dict[str, Any]:
         parser.error(f"missing {', '.join(missing)}")
     if "ray_address" in options and options.setdefault("engine", "ray") != "ray":
         parser.error("--ray-address needs --engine ray")
+    if not all("=" in entry for entry in options.get("column_types", ())):
+        parser.error("--column-types takes COL=TYPE, as in Age=int")
     if "classes" in options and len(set(options.get("label", ())) - set(options.get("regression", ()))) != 1:
         parser.error("--classes needs exactly one --label")
     return options
@@ -241,6 +243,13 @@ def _value(text: str) -> Any:
         return text[1:-1] if len(text) > 1 and text[0] == text[-1] == "'" else text
 
 
+def _argument(key: str, value: Any) -> Any:
+    "The arguments `fn` and `fns` hold steps, which may be typed as any step is."
+    if key == "fns":
+        return [_argument("fn", item) for item in (value if isinstance(value, list) else [value])]
+    return parse_step(value) if key == "fn" and isinstance(value, str) else _in_full(value)
+
+
 def _in_full(value: Any) -> Any:
     "`value` with each dict in it marked as a step or as a mapping."
     if isinstance(value, list):
@@ -248,7 +257,10 @@ def _in_full(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if "step" in value and value.keys() <= {"step", "args"}:
-        return {"step": value["step"], "args": {key: _in_full(item) for key, item in value.get("args", {}).items()}}
+        return {
+            "step": value["step"],
+            "args": {key: _argument(key, item) for key, item in value.get("args", {}).items()},
+        }
     return value if list(value) == ["mapping"] else {"mapping": value}
 
 
@@ -266,7 +278,7 @@ def parse_step(text: str) -> dict[str, Any]:
     arguments = {key.strip(): _value(value) for key, _, value in pairs}
     return _in_full({"step": name.strip().removeprefix("str."), "args": arguments})
 
-# %% ../../nbs/core/cli_options.ipynb #f65c3297
+# %% ../../nbs/core/cli_options.ipynb #83a17a1d
 _FLAGS = {
     name: "--" + name.replace("_", "-") for name in [*READ_OPTIONS.split(), "val_ratio", "max_length", "num_proc"]
 }
@@ -275,6 +287,7 @@ _FLAGS |= {"label_names": "--label", "class_names_predefined": "--classes", "bat
 _FLAGS |= {"data_dir": "--data-dir"}
 _REWORDED = {
     r"overwrite=True": "--overwrite",
+    r"number of rows or None": "number of rows or 0",
     r"val_ratio=None": "--val-ratio 0",
     r"column_types=\{('[^']*'): \.\.\.\}": r"--column-types \1=...",
     r"or TextDataController\.": "or --engine local.",

@@ -13,7 +13,7 @@ import socket
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 from urllib.parse import urlsplit
@@ -122,6 +122,10 @@ class _Worker:
 def _work(pieces: pa.Table, fetch: Callable[[], bytes]) -> Iterator[pa.Table]:
     yield from _Worker(fetch)(pieces)
 
+
+def _read_and_work(files: pa.Table, cutters: Sequence[Cutter], fetch: Callable[[], bytes]) -> Iterator[pa.Table]:
+    yield from chain.from_iterable(map(_Worker(fetch), _read(files, cutters)))
+
 # %% ../../nbs/core/ray_engine.ipynb #bffbe0d6
 class RayEngine:
     "Runs jobs on a Ray that is connected. `workers` is by default the number of its cores."
@@ -130,11 +134,11 @@ class RayEngine:
         self.ray, self.workers = ray, workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
         self.first_rows: dict[str, list[int]] = {}
 
-    def _over_files(self, files: list[dict[str, int]], work: Any, cutters: Sequence[Cutter], **options: Any) -> Any:
+    def _over_files(self, files: list[dict[str, int]], work: Any, arguments: list[Any], **options: Any) -> Any:
         dataset = self.ray.data.from_items(files, override_num_blocks=min(len(files), 4 * self.workers))
         dataset.context.target_max_block_size = 1024  # less than a piece, so that none waits for another
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
-        return dataset.map_batches(work, fn_args=[cutters], batch_format="pyarrow", **options)
+        return dataset.map_batches(work, fn_args=arguments, batch_format="pyarrow", **options)
 
     def _results(self, dataset: Any) -> Generator[Any, None, None]:
         try:
@@ -148,10 +152,26 @@ class RayEngine:
         files = [{"source": i, "file": file} for i, cutter in enumerate(cutters) for file in range(cutter.files - 1)]
         if files:
             compute = self.ray.data.TaskPoolStrategy(size=self.workers)
-            for source, file, count in self._results(self._over_files(files, _count, cutters, compute=compute)):
+            for source, file, count in self._results(self._over_files(files, _count, [cutters], compute=compute)):
                 counts[source][file + 1] = count
         for cutter, sizes in zip(cutters, counts, strict=True):
             self.first_rows[cutter.origin] = list(accumulate(sizes))
+
+    def _pipeline(self, job: "Job", fetch: Any, files: list[dict[str, int]], cutters: Sequence[Cutter]) -> Any:
+        data = self.ray.data
+        tasks = data.TaskPoolStrategy(size=self.workers)
+        if not job.costly and (len(files) >= self.workers or all(c.stored_bytes <= c.piece_bytes for c in cutters)):
+            return self._over_files(files, _read_and_work, [cutters, fetch], compute=tasks)
+        readers = data.TaskPoolStrategy(size=-(-self.workers // 4)) if job.costly else tasks
+        pieces = self._over_files(files, _read, [cutters], compute=readers, num_cpus=0)
+        if not job.costly:
+            return pieces.map_batches(_work, fn_args=[fetch], compute=tasks, batch_format="pyarrow", num_cpus=1)
+        # No more workers than the pieces can occupy, allowing for compressed files: each takes seconds to start.
+        most = min(self.workers, sum(c.files + 8 * c.stored_bytes // c.piece_bytes for c in cutters))
+        pool = data.ActorPoolStrategy(min_size=1, initial_size=most, max_size=most, max_tasks_in_flight_per_actor=2)
+        return pieces.map_batches(
+            _Worker, fn_constructor_args=[fetch], compute=pool, batch_format="pyarrow", num_cpus=1
+        )
 
     def run(self, job: "Job", cutters: Sequence[Cutter]) -> Generator[tuple[Any, int, Any], None, None]:
         "For each piece, in any order: its key, its number of rows and the job's result."
@@ -161,18 +181,8 @@ class RayEngine:
             for source, cutter in enumerate(cutters)
             for file, first_row in enumerate(self.first_rows[cutter.origin])
         ]
-        data, stored = self.ray.data, self.ray.put(cloudpickle.dumps(job))  # sent to each node once
-        readers = data.TaskPoolStrategy(size=-(-self.workers // 4) if job.costly else self.workers)
-        pieces = self._over_files(files, _read, cutters, compute=readers, num_cpus=0)
-        if job.costly:
-            # No more workers than the pieces can occupy, allowing for compressed files: each takes seconds to start.
-            most = min(self.workers, sum(c.files + 8 * c.stored_bytes // c.piece_bytes for c in cutters))
-            pool = data.ActorPoolStrategy(min_size=1, initial_size=most, max_size=most, max_tasks_in_flight_per_actor=2)
-            options = {"fn": _Worker, "fn_constructor_args": [partial(self.ray.get, stored)], "compute": pool}
-        else:
-            tasks = data.TaskPoolStrategy(size=self.workers)
-            options = {"fn": _work, "fn_args": [partial(self.ray.get, stored)], "compute": tasks}
-        with closing(self._results(pieces.map_batches(**options, batch_format="pyarrow", num_cpus=1))) as results:
+        fetch = partial(self.ray.get, self.ray.put(cloudpickle.dumps(job)))  # sent to each node once
+        with closing(self._results(self._pipeline(job, fetch, files, cutters))) as results:
             yield from results
 
 
