@@ -114,6 +114,7 @@ class TestDeclarations:
     def test_an_exact_stratified_split(self, prepare):
         assert prepare("small.csv", "--label", "label", "--stratify", "label", "--val-ratio", 10) == 0
         assert sorted(opened()["validation"]["label"]) == [0] * 5 + [1] * 5
+        assert os.path.isfile("out/report.html")
 
     def test_pairs_and_several_heads(self, prepare):
         words = ["--text-pair", "other", "--label", "label", "--classes", "b", "a", "--regression", "score"]
@@ -203,6 +204,14 @@ class TestTheFolder:
         assert prepare("small.csv", "--val-ratio", 0, "--overwrite") == 0
         assert opened().num_rows == {"train": 40}
         assert len(list(tmp_path.glob("out/parts-*"))) == 1
+
+    def test_a_failed_report_does_not_cost_the_shards(self, prepare, monkeypatch, capsys):
+        monkeypatch.setattr(Report, "save", lambda *_: 1 / 0)
+        assert prepare("small.csv") == 0
+        said = capsys.readouterr()
+        assert "that-nlp: warning: The data is prepared, but its report failed" in said.err
+        assert "report.html" not in said.out
+        assert sum(opened().num_rows.values()) == 40
 
     def test_a_folder_of_other_files_is_never_replaced(self, prepare, tmp_path):
         (tmp_path / "out/train").mkdir(parents=True)

@@ -182,6 +182,7 @@ class TestOnTwoNodes:
             assert written.to_pylist() == list(stream)
             assert summary["rows"][split] == len(written)
         assert summary["dropped"] == tdc.dropped
+        assert store.isfile("bucket/reviews/report.html")
         assert summary["dropped"]["unreadable: too many fields"] == 1
         assert not [key for key in store.find("bucket") if "unfinished" in key]
         store.get("bucket/reviews", str(tmp_path / "copy"), recursive=True)

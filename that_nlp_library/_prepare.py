@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['folder_for', 'prepare_streaming', 'prepare_eagerly']
 
-# %% ../nbs/api/prepare.ipynb #5df7dceb
+# %% ../nbs/api/prepare.ipynb #1bad0a13
 import json
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from copy import copy
@@ -27,10 +28,19 @@ from .core.tally import Tally
 from .text_main import TextDataController
 from .text_main_streaming import TextDataControllerStreaming
 
-# %% ../nbs/api/prepare.ipynb #65f3acfe
+# %% ../nbs/api/prepare.ipynb #cc6ccf18
+def _write_report(done: Controller, folder: Path) -> str | None:
+    done.num_proc = 1  # a small job, and a fork beside Ray's threads could hang
+    try:
+        return done.report().save(folder / "report.html").name
+    except Exception as error:  # the shards may have taken hours, and are whole without it
+        warnings.warn(f"The data is prepared, but its report failed: {error!r}", stacklevel=2)
+        return None
+
+
 def _describe(done: Controller, shards: list[Shard], tally: Tally, draft: Draft) -> dict[str, Any]:
     draft.check({shard.name: shard.size for shard in shards})
-    summary = {
+    summary: dict[str, Any] = {
         "rows": {split: sum(shard.rows for shard in shards if shard.split == split) for split in done.main_ddict},
         "dropped": tally.dropped(),
         "classes": {head.name: head.classes for head in done._heads if not head.regression},
@@ -43,8 +53,7 @@ def _describe(done: Controller, shards: list[Shard], tally: Tally, draft: Draft)
         folder = Path(scratch)
         (folder / RECORD).write_text(json.dumps(record, indent=1, ensure_ascii=False, default=repr), encoding="utf-8")
         done.save(folder, data=False)
-        done.num_proc = 1  # the report is a small job, and a fork beside Ray's threads could hang
-        done.report().save(folder / "report.html")
+        summary["report"] = _write_report(done, folder)
         draft.copy_in(folder)
     warn_of_incomplete(tally)
     return summary

@@ -83,8 +83,8 @@ def _summary(result: dict[str, Any], out: str) -> str:
     for name, classes in result["classes"].items():
         shown = ", ".join(map(repr, classes[:8])) + (f" and {len(classes) - 8:,} more" if len(classes) > 8 else "")
         lines.append(f"Classes: {shown} ({name})")
-    shards = len(result["shards"])
-    return "\n".join([*lines, f"Wrote {shards:,} shard{'s' * (shards > 1)} and report.html to {out}"])
+    shards, report = len(result["shards"]), f" and {result['report']}" if result["report"] else ""
+    return "\n".join([*lines, f"Wrote {shards:,} shard{'s' * (shards > 1)}{report} to {out}"])
 
 
 def _prepare(options: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ def prepare_on_ray(
     workers: int | None = None,  # the most worker processes; by default one for each core of the cluster
     filesystem: Any = None,  # an fsspec or pyarrow file system, in which `out` is a path
 ) -> dict[str, Any]:
-    "Write Parquet shards, the saved declaration and the report. Returns `rows`, `dropped`, `classes` and `shards`."
+    "Write shards, declaration and report. Returns a dict of `rows`, `dropped`, `classes`, `shards` and `report`."
     spec, workers = controller._spec, None if workers is None else positive("workers", workers)
     folder = folder_for(controller, out, overwrite, filesystem)
     for step in (*spec.transformations, *spec.augmentations):
