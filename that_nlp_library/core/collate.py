@@ -7,6 +7,7 @@ __all__ = ['Batch', 'IGNORED', 'Collator']
 
 # %% ../../nbs/core/collate.ipynb #27f3d36d
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import pyarrow as pa
 import torch
 
 from .encoder import pad_values
-from .ragged import Ragged
+from .ragged import Ragged, offsets_of
 
 # %% ../../nbs/core/collate.ipynb #7b406326
 Batch = dict[str, Any]
@@ -51,18 +52,19 @@ class Collator:
 
     def _batches(self, columns: dict[str, Ragged], labels: pa.Array | None, sizes: Sequence[int]) -> Iterator[Batch]:
         lengths, side = columns["input_ids"].lengths, self.tokenizer.padding_side
-        uniform = lengths.min() == lengths.max() and lengths[0] % self.multiple == 0
-        pads = {} if uniform else pad_values(self.tokenizer)
-        targets, start = None if labels is None else _targets(labels), 0
-        for size in sizes:
-            stop = start + size
-            width = -(-int(lengths[start:stop].max()) // self.multiple) * self.multiple
+        firsts = offsets_of(np.array(sizes))
+        widths = -(-np.maximum.reduceat(lengths, firsts[:-1]) // self.multiple) * self.multiple
+        row_widths = np.repeat(widths, sizes)
+        pads = {} if (lengths == row_widths).all() else pad_values(self.tokenizer)
+        # All batches are padded in one go, and each is then a run of the result.
+        flat = {name: rows.padded(row_widths, pads.get(name, 0), side).values for name, rows in columns.items()}
+        targets, bounds = None if labels is None else _targets(labels), offsets_of(widths * sizes).tolist()
+        for (start, stop), (low, high) in zip(pairwise(firsts.tolist()), pairwise(bounds), strict=True):
             batch = {
-                name: torch.from_numpy(rows.rows(start, stop).padded(width, pads.get(name, 0), side))
-                for name, rows in columns.items()
+                name: torch.from_numpy(values[low:high].astype(np.int64).reshape(stop - start, -1))
+                for name, values in flat.items()
             }
             yield batch if targets is None else batch | {"labels": _cut(targets, start, stop)}
-            start = stop
 
     def batches(self, table: pa.Table, sizes: Sequence[int]) -> Iterator[Batch]:
         "`table` cut into batches of `sizes`."

@@ -82,15 +82,11 @@ class Encoder:
         "Truncated outputs for one column of texts, or two."
         raise NotImplementedError
 
-    def _padded(self, rows: Ragged, fill: int) -> Ragged:
-        missing = np.maximum((self.length or 0) - rows.lengths, 0)
-        padding = Ragged.repeated([fill], int(missing.max())).spans(np.zeros_like(missing), missing)
-        return side_by_side([padding, rows] if self.tokenizer.padding_side == "left" else [rows, padding])
-
     def __call__(self, columns: list[list[str]]) -> pa.Table:
         outputs = self.encode(columns)
-        if self.pads is not None:
-            outputs = {name: self._padded(rows, self.pads.get(name, 0)) for name, rows in outputs.items()}
+        if self.pads is not None and self.length:
+            side = self.tokenizer.padding_side
+            outputs = {name: rows.padded(self.length, self.pads.get(name, 0), side) for name, rows in outputs.items()}
         schema = self.schema
         return pa.Table.from_arrays([outputs[f.name].to_arrow(f.type.value_type) for f in schema], schema=schema)
 

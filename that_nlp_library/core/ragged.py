@@ -93,12 +93,11 @@ class Ragged:
         kept = np.minimum(lengths, limit)
         return self.spans(self.offsets[1:] - kept if side == "left" else self.offsets[:-1], kept)
 
-    def padded(self, width: int, fill: int, side: str) -> NDArray[np.int64]:
-        "A matrix of `width` columns, with `fill` on `side`."
-        matrix = np.full((len(self.offsets) - 1, width), fill, np.int64)
-        places = np.arange(width - 1, -1, -1) if side == "left" else np.arange(width)
-        matrix[places < self.lengths[:, None]] = self.values
-        return matrix
+    def padded(self, widths: int | NDArray[Any], fill: int, side: str) -> "Ragged":
+        "With `fill` on `side` of each row that is shorter than its width."
+        missing = np.maximum(widths - self.lengths, 0)
+        padding = Ragged(np.full(missing.sum(), fill, self.values.dtype), offsets_of(missing))
+        return side_by_side([padding, self] if side == "left" else [self, padding])
 
 # %% ../../nbs/core/ragged.ipynb #ddd1fe46
 def side_by_side(parts: Sequence[Ragged]) -> Ragged:
