@@ -52,7 +52,9 @@ def test_a_round_trip_without_code(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
     tokenizer.padding_side = tokenizer.truncation_side = "left"
     tokenizer.add_tokens(["lovely dress"])
-    tdc = controller(tokenizer, label_tfm_dict={"kind": str.upper}, stratify_cols="kind", seed=None)
+    tdc = controller(
+        tokenizer, label_tfm_dict={"kind": str.upper}, filter_dict={"text": bool}, stratify_cols="kind", seed=None
+    )
     tdc.save(tmp_path)
     loaded = TextDataController.load(tmp_path)
     assert not list(tmp_path.rglob("*.pkl"))

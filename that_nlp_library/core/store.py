@@ -67,13 +67,18 @@ class _Code:
             )
         return pickle.loads(data)
 
-# %% ../../nbs/core/store.ipynb #feac7b74
+# %% ../../nbs/core/store.ipynb #39a7fa94
+# Filters and label transformations that are stored by name, as built-in steps are.
+_BY_NAME: dict[str, Any] = {fn.__name__: fn for fn in (bool, int, float, str, len, round)}
+_BY_NAME |= {f"str.{name}": method for name, method in vars(str).items() if not name.startswith("_")}
+
+
 def _spec_to_json(spec: Spec, code: _Code) -> dict[str, Any]:
     def function(user: UserFunction | None) -> dict[str, Any] | None:
         if user is None:
             return None
-        if getattr(user.fn, "__objclass__", None) is str:
-            return {"name": user.name, "str_method": user.fn.__name__}
+        if name := next((name for name, fn in _BY_NAME.items() if fn is user.fn), None):
+            return {"name": user.name, "builtin": name}
         return {"name": user.name, "code": code.write(user.fn)}
 
     data = {item.name: getattr(spec, item.name) for item in fields(spec)}
@@ -92,7 +97,7 @@ def _spec_from_json(data: dict[str, Any], code: _Code) -> Spec:
     def function(entry: dict[str, Any] | None) -> UserFunction | None:
         if entry is None:
             return None
-        fn = code.read(entry["code"]) if "code" in entry else getattr(str, entry["str_method"])
+        fn = code.read(entry["code"]) if "code" in entry else _BY_NAME[entry["builtin"]]
         return UserFunction(fn, entry["name"])
 
     data = dict(data)
