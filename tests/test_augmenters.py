@@ -16,7 +16,7 @@ import pytest
 import regex
 
 from that_nlp_library import text_augmentation as ta
-from that_nlp_library.core.bench_augmenters import share_changed
+from that_nlp_library._bench_augmenters import share_changed
 from that_nlp_library.core.functions import RowFailure
 from that_nlp_library.core.randomness import global_state, make_keys
 from that_nlp_library.core.steps import as_step, step_from_json, step_to_json

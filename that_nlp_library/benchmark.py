@@ -23,10 +23,10 @@ import datasets
 import pandas as pd
 import psutil
 import torch
-from .core.bench_augmenters import compare_augmenters  # noqa: F401
-from .core.bench_vocab import compare_lookups, compare_vocab  # noqa: F401
 from underthesea import text_normalize
 
+from ._bench_augmenters import compare_augmenters
+from ._bench_vocab import compare_lookups, compare_vocab
 from .core.bench_baseline import BATCH_ROWS, WORKERS, Corpus, Plain, keyboard_aug
 from .core.measure import OWN, PEAK, Job, measure
 from .core.workers import usable_cores
@@ -328,4 +328,5 @@ def describe_machine() -> str:
     cpu = models[0].partition(": ")[2] if models else platform.processor()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("datasets", "transformers", "tokenizers", "torch"))
     memory = psutil.virtual_memory().total / 2**30
-    return f"{cpu}, {usable_cores()} cores, {memory:.0f} GiB, {platform.system()}; Python {platform.python_version()}, {libraries}"
+    hardware = f"{cpu}, {usable_cores()} cores, {memory:.0f} GiB"
+    return f"{hardware}; {platform.system()}, Python {platform.python_version()}, {libraries}"
