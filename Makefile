@@ -21,6 +21,8 @@ lint: $(VENV)/installed-dev
 
 export: $(VENV)/installed-dev
 	"$(BIN)/nbdev-export"
+	@# nbdev rewrites pyproject.toml unchanged, which is no reason to install again.
+	@touch $(VENV)/installed-dev $(VENV)/installed
 
 docs: export
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH: https://quarto.org/docs/get-started/"; exit 1; }

@@ -7,7 +7,9 @@ format:
     css: styles.css
     toc: true
     code-overflow: scroll
-  commonmark: default
+    format-links: false
+
+filters: [links.lua]
 
 website:
   title: that_nlp_library
