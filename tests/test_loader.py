@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core import dealing
+from that_nlp_library.core import dealing, feeds
 from that_nlp_library.text_augmentation import keyboard_typos
+from that_nlp_library.vocab import vocab
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 needs_fork = pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="starts many workers")
@@ -550,3 +551,46 @@ def test_packed_blocks_feed_a_language_model_collator(packed, small, mlm):
         scored = batch["labels"] != -100
         assert scored.any() and scored.all() != mlm
         assert torch.where(scored, batch["labels"], batch["input_ids"]).tolist() == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"group_by_length": True}, {"num_workers": 2}])
+@pytest.mark.parametrize("trn_size", [None, 700])
+def test_a_stream_resumes_from_its_bookmark(options, trn_size, tmp_path, monkeypatch):
+    for module in (dealing, feeds):
+        monkeypatch.setattr(module, "SHUFFLE_WINDOW", 64)
+    paths = [tmp_path / f"{part}.csv" for part in range(4)]
+    for part, path in enumerate(paths):
+        path.write_text(
+            "text,n\n" + "".join(f"{'so ' * (n % 9)}{n},{n}\n" for n in range(150 * part, 150 * (part + 1)))
+        )
+    filtered = []
+
+    def loader(**changes):
+        tdc = TextDataControllerStreaming(
+            paths,
+            "text",
+            "n",
+            "regression",
+            filter_dict={"n": lambda n: filtered.append(n) or n % 7},
+            upsampling_list=[("n", lambda n: n % 2)] * 2,
+            val_ratio=0.1,
+            num_proc=1,
+            verbose=False,
+        )
+        tdc.process_and_tokenize(vocab({"so": 1, "<pad>": 1, **{str(n): 1 for n in range(600)}}), trn_size=trn_size)
+        return tdc.dataloader(batch_size=2, **options | changes)
+
+    def numbers(batches):
+        return [batch["labels"].tolist() for batch in batches]
+
+    expected, found, state = numbers(loader()), [], None
+    for count in (32, 150, 1, 120, None):
+        resumed = loader() if count is None else loader(num_workers=0)
+        if state:
+            resumed.load_state_dict(json.loads(json.dumps(state)))
+        filtered.clear()
+        found += numbers(islice(resumed, count))
+        state = resumed.state_dict()
+    assert found == expected
+    assert state["bookmark"][3] > 0
+    assert all(n >= 150 for n in filtered)

@@ -30,7 +30,7 @@ from .core.spool import as_dataset, rechunk, spool
 from .core.store import Saved
 from .core.tally import Tally
 from .core.text import TOKENIZATION, TextStage
-from .core.workers import WorkerDied  # noqa: F401
+from .core.workers import WorkerDied
 
 # %% ../nbs/api/text_main.ipynb #1080d62f
 _all_ = ["StepError", "WorkerDied"]

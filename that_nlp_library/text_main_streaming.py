@@ -98,6 +98,7 @@ class TextDataControllerStreaming(Controller):
         for split in selection.splits:
             stage, is_train = self._stage(split, selection.heads, encoder), split == "train"
             order = (bool(shuffle_trn), limit) if is_train else (False, None)
+            stage.warm()  # once here, and not in every epoch of every DataLoader worker
             feeds[split] = StreamFeed(selection, stage, self.batch_size, self.num_proc, *order, line_by_line)
             features = stage.result_features(selection.schema(split))
             streams[split] = as_iterable_dataset(feeds[split], features, self.verbose)

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from .collate import Collator
-from .dealing import Deal, between
+from .dealing import START, Bookmark, Deal
 from .feeds import Feed
 from .fingerprint import fingerprint
 from .workers import this_worker
@@ -30,8 +30,8 @@ class Batches(IterableDataset[Any]):
 
     def __init__(self, feed: Feed, deal: Deal, shuffle: bool, collator: Collator, collate_fn: Any) -> None:
         self.feed, self.deal, self.shuffle, self.collator, self.collate_fn = feed, deal, shuffle, collator, collate_fn
-        # Epoch, rows to skip, length group. A tensor, because persistent workers must see it change.
-        self.orders = torch.zeros(3, dtype=torch.int64)
+        # Epoch, rows to skip, length group, bookmark. A tensor, because persistent workers must see it change.
+        self.orders = torch.zeros(3 + len(START), dtype=torch.int64)
 
     def __getstate__(self) -> dict[str, Any]:
         # For spawned workers: the standard pickle refuses a lambda, but only it can share `orders`.
@@ -52,11 +52,11 @@ class Batches(IterableDataset[Any]):
         return (self.collate_fn([next(rows) for _ in range(size)]) for size in sizes)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, start, group = self.orders.tolist()
+        epoch, start, group, *mark = self.orders.tolist()
         waiting: deque[list[int]] = deque()
 
         def own_rows() -> Iterator[pa.Table]:
-            order = between(self.feed.ordered(epoch, self.shuffle, group), start)
+            order = self.feed.ordered(epoch, self.shuffle, group, start, Bookmark(*mark))
             for table, sizes in self.deal.hands(order, self.feed.task_rows, *this_worker()):
                 waiting.append(sizes)
                 yield table
@@ -120,7 +120,11 @@ class TextDataLoader(DataLoader[Any]):
 
     def _rewind(self, epoch: int) -> None:
         self.epoch, self._seen, self._group, self._resuming = epoch, 0, self._own_group, False
-        self._batches.orders[:] = torch.tensor([epoch, 0, self._group])
+        self._mark = START
+        self._give_orders()
+
+    def _give_orders(self) -> None:
+        self._batches.orders[:] = torch.tensor([self.epoch, self._seen, self._group, *self._mark])
 
     def set_epoch(
         self,
@@ -144,7 +148,6 @@ class TextDataLoader(DataLoader[Any]):
         if not self._resuming:
             self._rewind(self.epoch)
         self._resuming = False
-        self._batches.orders[:] = torch.tensor([self.epoch, self._seen, self._group])
         # torch's iterator costs as much as making a batch, so it is used only for what it adds.
         return self._counting(super().__iter__() if self.num_workers or self.pin_memory else iter(self._batches))
 
@@ -164,7 +167,9 @@ class TextDataLoader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         "Where the epoch stands after the batches handed out so far, as JSON values. It is the same on every rank."
         order = {"shuffle": self._batches.shuffle, "length_group": self._group}
-        return {"format": 1, "identity": self._identity, **order, "epoch": self.epoch, "seen": self._seen}
+        mark = max(self._mark, self._batches.feed.bookmark(self._seen, self._group))
+        place = {"epoch": self.epoch, "seen": self._seen, "bookmark": list(mark)}
+        return {"format": 1, "identity": self._identity, **order, **place}
 
     def load_state_dict(
         self,
@@ -172,7 +177,10 @@ class TextDataLoader(DataLoader[Any]):
     ) -> None:
         "Make the next pass go on from `state`."
         complete = isinstance(state, Mapping) and state.keys() >= self.state_dict().keys() and state["format"] == 1
-        if not (complete and all(_is_count(state[name]) for name in ("epoch", "seen", "length_group"))):
+        complete = complete and isinstance(state["bookmark"], list | tuple) and len(state["bookmark"]) == len(START)
+        if not (
+            complete and all(map(_is_count, [state["epoch"], state["seen"], state["length_group"], *state["bookmark"]]))
+        ):
             raise ValueError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")
         if state["identity"] != self._identity:
             raise ValueError(
@@ -185,4 +193,5 @@ class TextDataLoader(DataLoader[Any]):
                 f"group_by_length={bool(state['length_group'])}; pass the same."
             )
         self.epoch, self._seen, self._group, self._resuming = state["epoch"], state["seen"], state["length_group"], True
-        self._batches.orders[:] = torch.tensor([self.epoch, self._seen, self._group])
+        self._mark = Bookmark(*state["bookmark"])
+        self._give_orders()

@@ -31,11 +31,10 @@ from .tally import Tally
 from .text import TextStage
 
 if TYPE_CHECKING:
-    from that_nlp_library.core.explain import Explanation
-    from that_nlp_library.core.report import Report
-
     from that_nlp_library.core.batch_loader import TextDataLoader
     from that_nlp_library.core.collate import Collator
+    from that_nlp_library.core.explain import Explanation
+    from that_nlp_library.core.report import Report
 
 # %% ../../nbs/core/controller.ipynb #bce5c655
 class Declaration:
@@ -43,6 +42,7 @@ class Declaration:
 
     # Keeps rows without a text, as empty ones. For data sets of which every row must arrive.
     _keep_textless = False
+    _drew_seed = False
 
     def __init__(
         self,
@@ -76,6 +76,7 @@ class Declaration:
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._set_up(make_spec(**given), batch_size, num_proc, verbose, read_options)
+        self._drew_seed = seed is None
         self._given_sources: dict[str, Source] = open_sources(inp, self._spec, self._read_options)
 
     def _set_up(self, spec: Spec, batch_size: int, num_proc: int | None, verbose: bool, read_options: Any) -> None:
@@ -175,11 +176,13 @@ class Declaration:
         raise NotImplementedError
 
 # %% ../../nbs/core/controller.ipynb #c52fbb6b
-def _rank_and_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world(rank: int | None, world_size: int | None, drew_seed: bool) -> tuple[int, int]:
     distributed = sys.modules["torch"].distributed
     running = distributed.is_available() and distributed.is_initialized()
     if world_size is None:
         world_size = distributed.get_world_size() if running else 1
+    if running and world_size > 1 and drew_seed:
+        raise ValueError("With seed=None each rank draws another split and order. Give all ranks the same seed.")
     if rank is None and world_size > 1 and not running:
         raise ValueError(f"world_size={world_size} needs a rank, since torch.distributed is not running.")
     if rank is None:
@@ -275,7 +278,8 @@ class ModelSide(Declaration):
         feed = self._feed(split)
         if num_workers and feed.stage.in_process:
             raise ValueError("A step is marked in_process, so it cannot run in DataLoader workers: use num_workers=0.")
-        deal = Deal(positive("batch_size", batch_size), *_rank_and_world(rank, world_size), split == "train", drop_last)
+        ranks = _rank_and_world(rank, world_size, self._drew_seed)
+        deal = Deal(positive("batch_size", batch_size), *ranks, split == "train", drop_last)
         multiple = None if pad_to_multiple_of is None else positive("pad_to_multiple_of", pad_to_multiple_of)
         collator = Collator(encoder.tokenizer, encoder.names, multiple)
         shuffle = split == "train" if shuffle is None else bool(shuffle)

@@ -16,8 +16,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .dealing import between, grouped_by_length, shuffled_in_windows
+from that_nlp_library.core.dealing import (
+    BATCHES_PER_LENGTH_WINDOW,
+    SHUFFLE_WINDOW,
+    START,
+    Bookmark,
+    between,
+    grouped_by_length,
+    shuffled_in_windows,
+)
 from .randomness import permutation
+from .screen import COPY, ROW
 from .selection import StreamSelection, warn_of_incomplete
 from .sources import StreamSource, digest_tables
 from .spec import Spec
@@ -50,8 +59,14 @@ class Feed:
         "A hash of the data."
         raise NotImplementedError
 
-    def ordered(self, epoch: int, shuffle: bool, group: int) -> Iterator[pa.Table]:
-        "Unfinished rows in the order of `epoch`, in runs of like length if `group` is not 0."
+    def bookmark(self, start: int, group: int) -> Bookmark:
+        "The best shortcut known to the place `start` of an order."
+        return START
+
+    def ordered(
+        self, epoch: int, shuffle: bool, group: int, start: int = 0, mark: Bookmark = START
+    ) -> Iterator[pa.Table]:
+        "Unfinished rows from `start` in the order of `epoch`, in runs of like length if `group` is not 0."
         raise NotImplementedError
 
     def finished(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
@@ -90,16 +105,19 @@ class TableFeed(Feed):
         # A user's augmentation may give other ids in a new process; the rows are still the same, but blocks are not.
         return digest_tables([self.table if self.selected is None or self.stage.packs else self.selected])
 
-    def ordered(self, epoch: int, shuffle: bool, group: int) -> Iterator[pa.Table]:
+    def ordered(
+        self, epoch: int, shuffle: bool, group: int, start: int = 0, mark: Bookmark = START
+    ) -> Iterator[pa.Table]:
         size, seed = self.size(epoch), self.stage.spec.seed
         order = pa.table({"place": permutation(size, seed, _EPOCH_ORDER, epoch) if shuffle else np.arange(size)})
         if not group or self.stage.packs:
-            return iter([order])
+            return between([order], start)
         if self.selected is None:
             lengths = pc.list_value_length(self.table["input_ids"]).to_numpy()
         else:
             lengths = raw_lengths(self.selected, self.stage.spec)
-        return grouped_by_length([order], lambda window: lengths[window["place"].to_numpy()], group, seed, epoch)
+        grouped = grouped_by_length([order], lambda window: lengths[window["place"].to_numpy()], group, seed, epoch)
+        return between(grouped, start)
 
     def finished(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
         reruns = self._is_fresh(epoch) and not self.stage.packs
@@ -107,7 +125,12 @@ class TableFeed(Feed):
         rows = (gather(table["place"].to_numpy()) for table in tables)
         return self.stage.at_epoch(epoch).run(rows, self.num_proc, Tally()) if reruns else rows
 
-# %% ../../nbs/core/feeds.ipynb #7750dc12
+# %% ../../nbs/core/feeds.ipynb #15265e1b
+def _group_start(place: int, group: int) -> int:
+    "Where the window of lengths that holds `place` begins."
+    return place - place % (BATCHES_PER_LENGTH_WINDOW * group) if group else place
+
+
 @dataclass
 class StreamFeed(Feed):
     "Selects and finishes anew on every pass."
@@ -124,6 +147,7 @@ class StreamFeed(Feed):
         self.origin = self.selection.origin(self.stage.split)
         source = self.selection.sources[self.origin]
         self.is_one_ranks_part = isinstance(source, StreamSource) and source.stream._distributed is not None
+        self.marks = {0: START}  # by window, as far as this process has read
         # Workers are fed ahead, which a slow source would make everything wait for.
         self.promptly = self.line_by_line and isinstance(source, StreamSource) and not source.reads_files
         if self.promptly:
@@ -132,15 +156,31 @@ class StreamFeed(Feed):
     def digest(self) -> str:
         return repr([self.shuffles, self.limit, *(s.digest(whole=False) for s in self.selection.sources.values())])
 
-    def selected(self, tally: Tally) -> Iterator[pa.Table]:
-        "The selected rows in source order."
-        return between(self.selection.stream(self.stage.split, tally, self.promptly), 0, self.limit)
+    def selected(self, tally: Tally, mark: Bookmark = START) -> Iterator[pa.Table]:
+        "The selected rows in source order, from `mark`."
+        position, source = mark.window * SHUFFLE_WINDOW, self.selection.sources[self.origin]
+        tables = self.selection.stream(self.stage.split, tally, self.promptly, mark)
+        for table in between(tables, mark.copy, None if self.limit is None else mark.copy + self.limit - position):
+            for place in range(-position % SHUFFLE_WINDOW, len(table), SHUFFLE_WINDOW):
+                window, row = (position + place) // SHUFFLE_WINDOW, table[ROW][place].as_py()
+                self.marks.setdefault(
+                    window, Bookmark(window, row, table[COPY][place].as_py(), *source.entry_before(row))
+                )
+            position += len(table)
+            yield table
 
-    def _counted(self) -> Iterator[pa.Table]:
+    def bookmark(self, start: int, group: int) -> Bookmark:
+        if self.stage.packs:
+            return START
+        # The row before `start` has been read on every rank, so they all find the same.
+        last = max(_group_start(start, group) - 1, 0) // SHUFFLE_WINDOW
+        return self.marks[max(window for window in self.marks if window <= last)]
+
+    def _counted(self, mark: Bookmark) -> Iterator[pa.Table]:
         tally, selection = Tally(), self.selection
         if self.stage.split == self.origin or self.origin not in selection.tallies:
             selection.tallies[self.origin] = tally
-        yield from self.selected(tally)
+        yield from self.selected(tally, mark)
         if self.origin not in selection.warned and this_worker()[0] == 0:
             selection.warned.add(self.origin)
             warn_of_incomplete(tally)
@@ -148,13 +188,19 @@ class StreamFeed(Feed):
     def in_tasks(self, tables: Iterable[pa.Table]) -> Iterable[pa.Table]:
         return tables if self.promptly else rechunk(tables, self.task_rows)
 
-    def ordered(self, epoch: int, shuffle: bool, group: int) -> Iterator[pa.Table]:
-        tables, spec = self._counted(), self.stage.spec
+    def ordered(
+        self, epoch: int, shuffle: bool, group: int, start: int = 0, mark: Bookmark = START
+    ) -> Iterator[pa.Table]:
+        tables, spec, passed = self._counted(mark), self.stage.spec, mark.window * SHUFFLE_WINDOW
         if shuffle or self.shuffles:
-            tables = shuffled_in_windows(tables, spec.seed, epoch if shuffle else 0)
+            tables = shuffled_in_windows(tables, spec.seed, epoch if shuffle else 0, mark.window)
         if self.stage.packs:
-            return self.stage.packed(self.stage.at_epoch(epoch).run(self.in_tasks(tables), self.num_proc, Tally()))
-        return grouped_by_length(tables, lambda t: raw_lengths(t, spec), group, spec.seed, epoch) if group else tables
+            tables = self.stage.packed(self.stage.at_epoch(epoch).run(self.in_tasks(tables), self.num_proc, Tally()))
+        elif group:
+            tables, passed = between(tables, _group_start(start, group) - passed), _group_start(start, group)
+            first = passed // (BATCHES_PER_LENGTH_WINDOW * group)
+            tables = grouped_by_length(tables, lambda t: raw_lengths(t, spec), group, spec.seed, epoch, first)
+        return between(tables, start - passed)
 
     def finished(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
         if self.stage.packs:

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from .dealing import START, Bookmark, between
 from .labels import Head, look_up
 from .randomness import permutation
 from that_nlp_library.core.screen import (
@@ -112,12 +113,13 @@ class Selection:
         "The source that `split` comes from."
         return split if split in self.sources else "train"
 
-    def screened(self, origin: str, tally: Tally, promptly: bool = False) -> Iterator[pa.Table]:
-        "The tables of one source after screening. None of them is empty."
+    def screened(self, origin: str, tally: Tally, promptly: bool = False, mark: Bookmark = START) -> Iterator[pa.Table]:
+        "The tables of one source after screening, from the row of `mark`. None of them is empty."
         skipped: Counter[str] = Counter()
-        first_row = 0
+        tables = self.sources[origin].tables_from((mark.file, mark.file_row), skipped, promptly)
+        first_row = mark.row
         tally.start()
-        for table in with_progress(self.sources[origin].tables(skipped, promptly), f"Reading {origin}", self.verbose):
+        for table in with_progress(between(tables, mark.row - mark.file_row), f"Reading {origin}", self.verbose):
             tally.record(origin, "read", len(table), len(table))
             kept = self.screens[origin](table, first_row, tally)
             first_row += len(table)
@@ -206,10 +208,10 @@ class StreamSelection(Selection):
         "That of the tables of `stream`, without reading a row."
         return _numbered_copies(self.screens[self.origin(split)].nothing(), np.zeros(0, np.int32)).schema
 
-    def stream(self, split: str, tally: Tally, promptly: bool = False) -> Iterator[pa.Table]:
-        "The rows of `split` in source order."
+    def stream(self, split: str, tally: Tally, promptly: bool = False, mark: Bookmark = START) -> Iterator[pa.Table]:
+        "The rows of `split` in source order, from the row of `mark`."
         found = False
-        for table in self.screened(self.origin(split), tally, promptly):
+        for table in self.screened(self.origin(split), tally, promptly, mark):
             if len(rows := self.chosen(split, table, tally)):
                 found = True
                 yield rows

@@ -53,6 +53,14 @@ class Source:
         "All rows. Unreadable ones are counted in `skipped`. `promptly` does not wait for a table to fill."
         raise NotImplementedError
 
+    def entry_before(self, row: int) -> tuple[int, int]:
+        "The last file known to start at or before `row`, and the number of its first row."
+        return 0, 0
+
+    def tables_from(self, entry: tuple[int, int], skipped: Counter[str], promptly: bool) -> Iterator[pa.Table]:
+        "`tables`, from where `entry_before` said that reading can start."
+        return self.tables(skipped, promptly)
+
     def digest(self, whole: bool) -> str:
         "A hash of the content: of all of it, or of as much as is cheap."
         return digest_tables(self.tables())
@@ -78,9 +86,21 @@ class Files(Source):
     def __init__(self, reader: FileSource) -> None:
         self.reader, self.name, self.columns = reader, reader.name, reader.schema.names
         self.features = Features.from_arrow_schema(reader.schema)
+        self.first_rows = {0: 0}  # of the files reached so far
 
     def tables(self, skipped: Counter[str] | None = None, promptly: bool = False) -> Iterator[pa.Table]:
         return self.reader.tables(skipped)
+
+    def entry_before(self, row: int) -> tuple[int, int]:
+        return max(entry for entry in self.first_rows.items() if entry[1] <= row)
+
+    def tables_from(self, entry: tuple[int, int], skipped: Counter[str], promptly: bool) -> Iterator[pa.Table]:
+        first_file, row = entry
+        for index in range(first_file, len(self.reader.paths)):
+            self.first_rows[index] = row
+            for table in self.reader.file_tables(index, skipped):
+                row += len(table)
+                yield table
 
     def digest(self, whole: bool) -> str:
         return self.reader.digest(whole)
