@@ -57,6 +57,12 @@ website:
         contents:
           - guide/architecture.ipynb
           - section: Inner modules
-            contents: core/*
+            contents:
+              - auto: core/*
+              - api/prepare.ipynb
+              - api/bench_augmenters.ipynb
+              - api/bench_pipeline.ipynb
+              - api/bench_ray.ipynb
+              - api/bench_vocab.ipynb
 
 metadata-files: [nbdev.yml]

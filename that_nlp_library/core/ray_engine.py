@@ -27,7 +27,7 @@ from .workers import WorkerDied, _failure, _message
 if TYPE_CHECKING:
     from that_nlp_library.core.piece_jobs import Job
 
-# %% ../../nbs/core/ray_engine.ipynb #ff1c8a9c
+# %% ../../nbs/core/ray_engine.ipynb #f29cf233
 def _check_address(address: str) -> None:
     "Ray itself would try again for minutes."
     if address.startswith("ray://"):
@@ -46,7 +46,7 @@ def _import_ray() -> Any:
     try:
         import ray.data
     except ImportError as error:
-        raise ImportError("The Ray engine needs Ray Data: pip install 'that_nlp_library[ray]'.") from error
+        raise ImportError("The Ray engine needs Ray Data: pip install 'ray[data]'.") from error
     return ray
 
 
