@@ -6,10 +6,13 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
-    code-overflow: scroll
+    code-overflow: wrap
+    grid:
+      body-width: 1000px
+      margin-width: 200px
     format-links: false
 
-filters: [links.lua]
+filters: [links.lua, signatures.lua]
 
 website:
   title: that_nlp_library

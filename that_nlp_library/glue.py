@@ -101,7 +101,7 @@ class _EveryRow(TextDataController):
     def _feed(self, split: str) -> TableFeed:
         return super()._feed("test")
 
-# %% ../nbs/api/glue.ipynb #d532c6c1
+# %% ../nbs/api/glue.ipynb #18a00789
 def glue_dataloader(
     task: str,  # cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte or wnli; spellings such as SST-2 work too
     tokenizer: Any,  # a transformers tokenizer or its name; with `synthetic`, it may be None
@@ -109,8 +109,7 @@ def glue_dataloader(
     *,
     data_dir: str | os.PathLike[str] | None = None,  # holds GLUE's original folders; by default the Hub is used
     max_seq_length: int = 256,  # where to truncate
-    padding: bool
-    | str = False,  # "max_length" pads to `max_seq_length`; otherwise a batch is as wide as its longest row
+    padding: bool | str = False,  # "max_length" pads to `max_seq_length`; by default, to the longest row of a batch
     batch_size: int = 32,  # rows in a batch, on each rank
     max_network_retries: int = 10,  # how often to try the Hub again after a network fault
     synthetic: bool = False,  # make the rows up, with no network

@@ -35,7 +35,7 @@ from .core.workers import WorkerDied
 # %% ../nbs/api/text_main.ipynb #1080d62f
 _all_ = ["StepError", "WorkerDied"]
 
-# %% ../nbs/api/text_main.ipynb #6992067d
+# %% ../nbs/api/text_main.ipynb #334dfb7b
 class TextDataController(Controller):
     "Prepares labelled text all at once, into memory-mapped `Dataset`s."
 
@@ -48,8 +48,7 @@ class TextDataController(Controller):
         trn_size: int | float | None = None,  # keep only this many train rows, or this share: the first in their order
         shuffle_trn: bool = True,  # shuffle the train rows
         *,
-        padding: bool
-        | str = False,  # "max_length" pads the stored rows; otherwise each batch is padded when it is made
+        padding: bool | str = False,  # "max_length" pads the stored rows; by default only batches are padded
         truncation: bool | str = True,  # True, False, "longest_first", "only_first" or "only_second"
         pack: bool = False,  # join all ids into blocks of `max_length`, for a language model
     ) -> DatasetDict:

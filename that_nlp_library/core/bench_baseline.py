@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import DataCollatorWithPadding
 from underthesea import text_normalize
 
-# %% ../../nbs/core/bench_baseline.ipynb #99f30d12
+# %% ../../nbs/core/bench_baseline.ipynb #226d845e
 WORKERS = 2
 BATCH_ROWS = 1174
 
@@ -25,12 +25,12 @@ BATCH_ROWS = 1174
 class Corpus:
     "A CSV file with a header, and the columns that the job uses. The defaults are those of the clothing reviews."
 
-    path: str
-    copies: int = 5
-    text: str = "Review Text"
-    label: str = "Department Name"
-    classes: tuple[Any, ...] = ("Bottoms", "Dresses", "Intimate", "Jackets", "Tops", "Trend")
-    metadatas: tuple[str, ...] = ("Title", "Division Name")
+    path: str  # the file
+    copies: int = 5  # how many times it is read
+    text: str = "Review Text"  # the column of text
+    label: str = "Department Name"  # the label column
+    classes: tuple[Any, ...] = ("Bottoms", "Dresses", "Intimate", "Jackets", "Tops", "Trend")  # its values
+    metadatas: tuple[str, ...] = ("Title", "Division Name")  # columns put in front of the text
 
     @property
     def paths(self) -> list[str]:

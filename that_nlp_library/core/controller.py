@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from that_nlp_library.core.explain import Explanation
     from that_nlp_library.core.report import Report
 
-# %% ../../nbs/core/controller.ipynb #bce5c655
+# %% ../../nbs/core/controller.ipynb #9a656bc6
 class Declaration:
     "The arguments of a controller, and what a subclass must provide."
 
@@ -62,8 +62,7 @@ class Declaration:
         stratify_cols: str | Sequence[str] = (),  # columns whose balance the split keeps
         group_col: str | None = None,  # rows with one value of this column stay on one side
         val_fold: tuple[int, int] | None = None,  # (i, k): fold i of k is the validation set, in place of `val_ratio`
-        check_val_leak: bool
-        | str = True,  # remove train rows that repeat a validation text; "near" for near copies too
+        check_val_leak: bool | str = True,  # drop train rows that repeat a validation text; "near": near copies too
         upsampling_list: Sequence[tuple[str, Callable[[Any], Any]]] = (),  # (column, test): one more copy of train rows
         content_augmentations: Any = (),  # `str -> str` steps for train only
         seed: int | None = 42,  # decides the split, the order and the augmentations; None draws one
