@@ -44,3 +44,13 @@ def test_outputs_are_clean(path):
         assert output.get("name") != "stderr"
         text = "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
         assert not re.search(r"/(home|root|tmp|work|Users)/|site-packages|\d+%\||Warning:", text), text
+
+
+def test_the_readme_has_the_code_and_figures_of_the_home_page():
+    """Only Quarto can write the README, and the tests run without it."""
+    readme = (NBS.parent / "README.md").read_text(encoding="utf-8")
+    for cell in cells(NBS / "index.ipynb"):
+        source = "".join(cell["source"])
+        if "#| hide" not in source:
+            for part in [source] if cell["cell_type"] == "code" else re.findall(r"\d[\d.,]*", source):
+                assert part in readme, "README.md is stale: run make docs"
