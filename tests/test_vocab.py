@@ -213,3 +213,11 @@ def test_ag_news_agrees_with_the_rules(real_data):
     words = vocab_from_texts(texts, min_freq=2)
     assert words.get_itos() == build_vocab_from_iterator(rows, 2, ["<unk>", "<pad>"]).get_itos()
     assert words.as_tokenizer().encode_batch(texts) == list(map(words, rows))
+
+
+@pytest.mark.parametrize("loose", [False, True])
+def test_encoding_leaves_the_fingerprint_as_it_was(loose):
+    tokenizer = vocab_from_texts(["so soft"]).as_tokenizer()
+    unused = fingerprint(tokenizer, loose)
+    assert tokenizer.encode_batch(["so soft"] * 500) == tokenizer.encode_batch(["so soft"]) * 500
+    assert fingerprint(tokenizer, loose) == unused

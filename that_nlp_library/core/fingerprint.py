@@ -408,8 +408,9 @@ class _LooseWalk(_Walk):
     def instance(self, value: Any) -> list[Any]:
         kind = type(value)
         is_declaration = is_dataclass(value) or str(kind.__module__).startswith("that_nlp_library.")
+        lazy = {name for base in kind.__mro__ for name, item in vars(base).items() if isinstance(item, cached_property)}
         if is_declaration and self._level == _DECLARED:
-            return [kind, *self.named(_attributes(value))]
+            return [kind, *self.named({name: item for name, item in _attributes(value).items() if name not in lazy})]
         is_value = kind.__hash__ not in (None, object.__hash__) and (is_published(kind) or isinstance(value, tuple))
         if is_value or isinstance(value, _MUTABLE + _GETTERS):
             return super().instance(value)
@@ -418,7 +419,6 @@ class _LooseWalk(_Walk):
         held = _attributes(value)
         if is_published(kind) and not is_declaration:  # a library's private attributes are no part of a declaration
             held = {name: item for name, item in held.items() if not name.startswith("_")}
-        lazy = {name for base in kind.__mro__ for name, item in vars(base).items() if isinstance(item, cached_property)}
         return [kind, *self.state({name: held[name] for name in held.keys() - lazy}, _ATTRIBUTE)]
 
 # %% ../../nbs/core/fingerprint.ipynb #269c711e

@@ -7,14 +7,17 @@ __all__ = ['WordTokenizer']
 
 # %% ../../nbs/core/word_tokenizer.ipynb #0e6f0527
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise, repeat
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from .functions import RowFailure
-from .splitters import as_splitter, split_batch
+from .splitters import as_splitter, find_in_arrow, split_batch
 
 # %% ../../nbs/core/word_tokenizer.ipynb #3c4f96ab
 class WordTokenizer:
@@ -52,6 +55,16 @@ class WordTokenizer:
             f"WordTokenizer({len(self)} tokens, splitter={splitter}, unk={self.unk_token_id}, pad={self.pad_token_id})"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        "Use must not change the fingerprint, on which the cache rests."
+        return {name: value for name, value in vars(self).items() if name != "_arrow_tokens"}
+
+    @cached_property
+    def _arrow_tokens(self) -> pa.Array:
+        "The token of each id. A repeated token keeps its last id, as in `_ids`: no word is empty."
+        kept = [token if self._ids[token] == index else "" for index, token in enumerate(self._tokens)]
+        return pa.array(kept, pa.large_string())
+
     def encode_flat(
         self,
         texts: Sequence[str],  # a batch of texts
@@ -60,8 +73,14 @@ class WordTokenizer:
         if isinstance(texts, str):
             raise TypeError("Give a list of texts, even for one text.")
         texts = list(texts)
-        words = split_batch(texts, self._splitter)
         unknown = -1 if self.unk_token_id is None else self.unk_token_id
+        with suppress(TypeError, UnicodeEncodeError):  # a value that is no text, or that Arrow cannot hold
+            # Arrow hashes the vocabulary anew for each batch, which only a large batch repays.
+            if isinstance(self._splitter, str) and sum(map(len, texts)) > 4 * len(self) + 1000:
+                ids, offsets = find_in_arrow(texts, self._splitter, self._arrow_tokens, unknown)
+                if (ids >= 0).all():
+                    return ids, offsets
+        words = split_batch(texts, self._splitter)
         ids = np.fromiter(map(self._ids.get, words.distinct, repeat(unknown)), np.int32, len(words.distinct))[
             words.codes
         ]
