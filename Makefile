@@ -35,6 +35,7 @@ bench: $(VENV)/installed-dev
 	@test -n "$(THAT_NLP_DATA)" || { echo "make bench needs THAT_NLP_DATA: see sample_data/ABOUT.md"; exit 1; }
 	cd nbs && THAT_NLP_BENCH=1 THAT_NLP_DATA="$(abspath $(THAT_NLP_DATA))" \
 		"$(BIN)/exec_nb" benchmarks.ipynb --dest benchmarks.ipynb --exc-stop
+	"$(BIN)/nbdev-clean" --fname nbs/benchmarks.ipynb
 
 $(VENV)/installed: settings.ini pyproject.toml
 	test -d "$(VENV)" || $(PYTHON) -m venv "$(VENV)"
