@@ -1,0 +1,144 @@
+"""Saves, loader states and pickles that release 0.1.0 wrote still open, and give the rows that they gave then.
+
+Only public names are used here, so that moving the library's inner modules never calls for a change to this file.
+"""
+
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+from fixtures.released_1 import write as released
+from processes import finish, start
+
+from that_nlp_library import TextDataController, TextDataControllerStreaming
+from that_nlp_library.vocab import Vocab
+
+FOLDER = Path(__file__).parent / "fixtures" / "released_1"
+SAVES, STATES, STEPS, WORDS = (
+    json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8")) for name in ("saves", "states", "steps", "words")
+)
+BYTECODE = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="it depends on the bytecode of Python 3.11")
+
+
+def cases(names):
+    return [pytest.param(name, marks=[BYTECODE] if name.endswith("_code") else []) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def in_the_folder(monkeypatch):
+    monkeypatch.chdir(FOLDER)
+
+
+def resumed(loader, state):
+    loader.load_state_dict(state)
+    return released.batches(loader)
+
+
+def assert_infers(tdc, expected):
+    found = released.inference(tdc)
+    assert found == {key: expected[key] for key in found}
+
+
+@pytest.mark.parametrize("name", cases(released.SAVES))
+def test_a_save(name):
+    kind = TextDataControllerStreaming if name == "stream" else TextDataController
+    trust_code, expected = name.endswith("_code") or name == "nlpaug", SAVES[name]
+    tdc = kind.load(f"saves/{name}", trust_code=trust_code)
+    assert released.splits(tdc.main_ddict) == expected["rows"]
+    assert released.mid_epoch(tdc.dataloader(batch_size=4))["rest"] == expected["rest"]
+    assert_infers(tdc, expected)
+    assert_infers(kind.load(f"saves/{name}", data=False, trust_code=trust_code), expected)
+    assert resumed(tdc.dataloader(batch_size=4), expected["state"]) == expected["rest"]
+
+
+def test_a_prepared_folder(tmp_path):
+    shards = datasets.load_dataset(str(FOLDER / "saves" / "prepared"), cache_dir=str(tmp_path))
+    assert released.splits(shards) == SAVES["prepared"]["rows"]
+    assert_infers(TextDataController.load("saves/prepared"), SAVES["prepared"])
+
+
+@pytest.mark.parametrize("name", cases(released.STATES))
+@pytest.mark.parametrize("kind", released.KINDS)
+def test_a_loader_state(kind, name):
+    expected = STATES[f"{kind}-{name}"]
+    assert resumed(released.state_loader(kind, name), expected["state"]) == expected["rest"]
+
+
+@pytest.mark.parametrize("kind", released.KINDS)
+def test_a_state_of_another_declaration_is_refused(kind):
+    with pytest.raises(ValueError, match="another declaration"):
+        released.state_loader(kind, "plain").load_state_dict(STATES[f"{kind}-built_in"]["state"])
+
+
+@pytest.fixture(scope="module")
+def long_texts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(FOLDER)
+        released.write_long_texts(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", released.LONG_STOPS)
+def test_a_state_at_the_edge_of_a_shuffle_window(name, long_texts):
+    rest = resumed(released.long_loader(long_texts), STATES[name]["state"])
+    assert released.hash_of(rest) == STATES[name]["rest"]
+
+
+def in_a_fresh_process(work, tmp_path):
+    """What `work` returns in a process that has imported nothing of the library. It must not refer to this module."""
+    result = tmp_path / "result.json"
+
+    def run():
+        assert not [name for name in sys.modules if name.startswith("that_nlp_library")]
+        result.write_text(json.dumps(work()))
+
+    assert finish(start(run)) == 0
+    return json.loads(result.read_text())
+
+
+@pytest.mark.parametrize("name", cases(STEPS))
+def test_a_pickled_step(name, tmp_path):
+    path, texts, keywords = FOLDER / "pickles" / f"{name}.pkl", released.TEXTS, STEPS[name]["keywords"]
+
+    def outputs():
+        steps = pickle.loads(path.read_bytes())
+        return [[step(text, **given) for text in texts] for step, given in zip(steps, keywords, strict=True)]
+
+    assert in_a_fresh_process(outputs, tmp_path) == STEPS[name]["outputs"]
+
+
+def test_a_pickled_vocab(tmp_path):
+    path, texts = FOLDER / "pickles" / "vocab.pkl", released.TEXTS
+
+    def outputs():
+        words = pickle.loads(path.read_bytes())
+        return {"tokens": words.get_itos(), "ids": words.as_tokenizer().encode_batch(texts)}
+
+    assert in_a_fresh_process(outputs, tmp_path) == WORDS["vocab"]
+
+
+def test_a_pickled_word_tokenizer(tmp_path):
+    path, texts = FOLDER / "pickles" / "word_tokenizer.pkl", released.TEXTS
+    ids = in_a_fresh_process(lambda: pickle.loads(path.read_bytes()).encode_batch(texts), tmp_path)
+    assert ids == WORDS["vocab"]["ids"]
+
+
+def test_a_pipeline_saved_by_torch(tmp_path):
+    path, texts = FOLDER / "pickles" / "pipeline.pt", released.TEXTS
+
+    def outputs():
+        import torch
+
+        pipeline = torch.load(path, weights_only=False)
+        return [[pipeline(text).tolist() for text in texts], pipeline.as_tokenizer().encode_batch(texts)]
+
+    assert in_a_fresh_process(outputs, tmp_path) == [WORDS["vocab"]["ids"]] * 2
+
+
+def test_a_saved_vocab():
+    words = Vocab.load("vocab.json")
+    assert {"tokens": words.get_itos(), "ids": words.as_tokenizer().encode_batch(released.TEXTS)} == WORDS["vocab"]
