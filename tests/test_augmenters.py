@@ -16,10 +16,10 @@ import pytest
 import regex
 
 from that_nlp_library import text_augmentation as ta
-from that_nlp_library._bench_augmenters import share_changed
-from that_nlp_library.core.functions import RowFailure
-from that_nlp_library.core.randomness import global_state, make_keys
-from that_nlp_library.core.steps import as_step, step_from_json, step_to_json
+from that_nlp_library._bench.augmenters import share_changed
+from that_nlp_library.core.base.randomness import global_state, make_keys
+from that_nlp_library.core.base.user_functions import RowFailure
+from that_nlp_library.core.text_steps.step import as_step, step_from_json, step_to_json
 from that_nlp_library.text_transformation import batched
 
 MAKERS = {

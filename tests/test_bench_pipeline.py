@@ -2,8 +2,8 @@ import datasets
 import pytest
 import torch
 
-from that_nlp_library import _bench_pipeline
-from that_nlp_library._bench_pipeline import compare_pipelines, read_rows
+from that_nlp_library._bench import pipeline as _bench_pipeline
+from that_nlp_library._bench.pipeline import compare_pipelines, read_rows
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,8 @@ import pytest
 from processes import finish, start
 
 from that_nlp_library import TextDataController
-from that_nlp_library.core import cache, run
+from that_nlp_library.core.process import run
+from that_nlp_library.core.storage import cache
 from that_nlp_library.text_augmentation import keyboard_typos
 
 

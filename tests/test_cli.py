@@ -15,9 +15,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
-from that_nlp_library.core import pieces
-from that_nlp_library.core.out_folder import OutFolder
-from that_nlp_library.core.report import Report
+from that_nlp_library.core.prepare.out_folder import OutFolder
+from that_nlp_library.core.read import pieces
+from that_nlp_library.core.reporting.report import Report
 from that_nlp_library.text_augmentation import keyboard_typos
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropped")

@@ -20,9 +20,9 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import ClassLabel, Dataset
 
-from that_nlp_library.core import file_paths
-from that_nlp_library.core.file_source import FileSource
-from that_nlp_library.core.read_options import ReadOptions
+from that_nlp_library.core.read import file_paths
+from that_nlp_library.core.read.file_source import FileSource
+from that_nlp_library.core.read.read_options import ReadOptions
 from that_nlp_library.files import read_table
 from that_nlp_library.text_main import TextDataController
 from that_nlp_library.text_main_streaming import TextDataControllerStreaming

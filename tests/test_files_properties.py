@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from that_nlp_library.core.file_source import FileSource
-from that_nlp_library.core.read_options import ReadOptions
+from that_nlp_library.core.read.file_source import FileSource
+from that_nlp_library.core.read.read_options import ReadOptions
 
 BLOCKS = st.integers(1, 60) | st.just(2**20)
 SEPARATORS = st.sampled_from(",;\t|")

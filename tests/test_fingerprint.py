@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from that_nlp_library.core.fingerprint import Unfingerprintable, fingerprint
-from that_nlp_library.core.functions import UserFunction
-from that_nlp_library.core.steps import as_step
+from that_nlp_library.core.base.user_functions import UserFunction
+from that_nlp_library.core.storage.fingerprint import Unfingerprintable, fingerprint
+from that_nlp_library.core.text_steps.step import as_step
 
 MANY_VALUES = """
 import collections, dataclasses, enum, functools, json, logging, operator, pathlib, random, re, sys, typing
@@ -23,8 +23,8 @@ import numpy as np, pandas as pd, regex, torch
 import nlpaug.augmenter.char as nac
 import nlpaug.augmenter.word as naw
 from random import choice
-from that_nlp_library.core.fingerprint import fingerprint
-from that_nlp_library.core.steps import as_step
+from that_nlp_library.core.storage.fingerprint import fingerprint
+from that_nlp_library.core.text_steps.step import as_step
 
 WORDS = {"a", "b", "c", "d", "e"}
 class Mode(enum.Enum):

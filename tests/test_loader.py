@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core import dealing, feeds
+from that_nlp_library.core.batches import feeds
+from that_nlp_library.core.batches import ordering as dealing
 from that_nlp_library.text_augmentation import keyboard_typos
 from that_nlp_library.vocab import vocab
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from that_nlp_library import text_transformation as tt
-from that_nlp_library.core import normalizer, segmenter
-from that_nlp_library.core.functions import RowFailure
-from that_nlp_library.core.randomness import make_keys
-from that_nlp_library.core.steps import as_step, step_from_json, step_to_json
+from that_nlp_library.core.base.randomness import make_keys
+from that_nlp_library.core.base.user_functions import RowFailure
+from that_nlp_library.core.text_steps import normalizer, segmenter
+from that_nlp_library.core.text_steps.step import as_step, step_from_json, step_to_json
 
 PIECES = [
     *" " * 12,

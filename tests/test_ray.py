@@ -23,8 +23,8 @@ from datasets import load_dataset
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
-from that_nlp_library.core import pieces
-from that_nlp_library.core.functions import StepError
+from that_nlp_library.core.base.user_functions import StepError
+from that_nlp_library.core.read import pieces
 from that_nlp_library.distributed import prepare_on_ray
 from that_nlp_library.text_augmentation import keyboard_typos
 from that_nlp_library.vocab import build_vocab_from_iterator

@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core.near_copies import THRESHOLD, NearCopies, similarity
-from that_nlp_library.core.planting import score_planted
-from that_nlp_library.core.word_tokenizer import WordTokenizer
+from that_nlp_library._bench.near_copy_scores import score_planted
+from that_nlp_library.core.select.near_copies import THRESHOLD, NearCopies, similarity
+from that_nlp_library.core.tokens.word_tokenizer import WordTokenizer
 from that_nlp_library.text_augmentation import keyboard_typos
 
 both = pytest.mark.parametrize("controller", [TextDataController, TextDataControllerStreaming])

@@ -13,7 +13,7 @@ import pytest
 from underthesea import text_normalize
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core.randomness import global_state
+from that_nlp_library.core.base.randomness import global_state
 from that_nlp_library.text_augmentation import keyboard_typos, nlp_aug_stochastic
 from that_nlp_library.text_transformation import normalize_text
 

@@ -12,7 +12,8 @@ from processes import finish, start
 from transformers import AutoTokenizer
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core import run, store
+from that_nlp_library.core.process import run
+from that_nlp_library.core.storage import saving as store
 from that_nlp_library.text_augmentation import keyboard_typos, sometimes
 from that_nlp_library.text_transformation import normalize_text
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core.split import canonical
+from that_nlp_library.core.select.split import canonical
 from that_nlp_library.text_augmentation import keyboard_typos
 from that_nlp_library.text_main import StepError
 

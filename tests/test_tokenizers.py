@@ -9,8 +9,8 @@ import pytest
 from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer, ByT5Tokenizer, RobertaTokenizer
 
-from that_nlp_library.core.encoder import TokenOptions, make_encoder
-from that_nlp_library.core.engines import BytePairEngine, WordEngine
+from that_nlp_library.core.tokens.encoder import TokenOptions, make_encoder
+from that_nlp_library.core.tokens.engines import BytePairEngine, WordEngine
 
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
 NAMES = [ROBERTA, "openai-community/gpt2", BERT, "google-bert/bert-base-cased"]

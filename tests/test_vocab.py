@@ -11,9 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from that_nlp_library.core.fingerprint import fingerprint
-from that_nlp_library.core.functions import RowFailure
-from that_nlp_library.core.splitters import split_batch
+from that_nlp_library.core.base.user_functions import RowFailure
+from that_nlp_library.core.storage.fingerprint import fingerprint
+from that_nlp_library.core.tokens.splitters import split_batch
 from that_nlp_library.vocab import (
     TextSequentialTransforms,
     ToLongTensor,

@@ -25,11 +25,11 @@ import psutil
 import torch
 from underthesea import text_normalize
 
-from ._bench_augmenters import compare_augmenters
-from ._bench_vocab import compare_lookups, compare_vocab
-from .core.bench_baseline import BATCH_ROWS, WORKERS, Corpus, Plain, keyboard_aug
-from .core.measure import OWN, PEAK, Job, measure
-from .core.workers import usable_cores
+from ._bench.augmenters import compare_augmenters
+from ._bench.baseline import BATCH_ROWS, WORKERS, Corpus, Plain, keyboard_aug
+from ._bench.measure import OWN, PEAK, Job, measure
+from ._bench.vocab import compare_lookups, compare_vocab
+from .core.base.workers import usable_cores
 from .text_augmentation import keyboard_typos, nlp_aug_stochastic
 from .text_main import TextDataController
 from .text_main_streaming import TextDataControllerStreaming

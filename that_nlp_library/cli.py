@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from .core.cli_options import READ_OPTIONS, UsageError, in_shell_terms, parse, parse_step
+from .core.prepare.cli_options import READ_OPTIONS, UsageError, in_shell_terms, parse, parse_step
 
 # %% ../nbs/api/cli.ipynb #5ae6abca
 def _steps(options: dict[str, Any], flag: str) -> list[Any]:
-    from that_nlp_library.core.steps import step_from_json
+    from that_nlp_library.core.text_steps.step import step_from_json
 
     def no_code(_: Any) -> None:
         raise ValueError("Only built-in steps can be named here.")
@@ -88,10 +88,10 @@ def _summary(result: dict[str, Any], out: str) -> str:
 
 
 def _prepare(options: dict[str, Any]) -> None:
-    from that_nlp_library._prepare import folder_for, prepare_eagerly, prepare_streaming
-    from that_nlp_library.core.passes import LocalEngine
-    from that_nlp_library.core.ray_engine import ray_engine
-    from that_nlp_library.core.split import needs_all_rows
+    from that_nlp_library.core.prepare.passes import LocalEngine
+    from that_nlp_library.core.prepare.prepare import folder_for, prepare_eagerly, prepare_streaming
+    from that_nlp_library.core.prepare.ray_engine import ray_engine
+    from that_nlp_library.core.select.split import needs_all_rows
 
     warnings.filterwarnings("ignore", r"Dropped \d+ rows")  # the summary and prepared.json say so
     controller = _declare(options)
@@ -110,7 +110,7 @@ def _prepare(options: dict[str, Any]) -> None:
 # %% ../nbs/api/cli.ipynb #1bfb1cbd
 def _list_steps(options: dict[str, Any]) -> None:
     from that_nlp_library import text_augmentation, text_transformation
-    from that_nlp_library.core.steps import BUILTINS
+    from that_nlp_library.core.text_steps.step import BUILTINS
 
     needs_objects = {"fill_mask_augmentation", "nlp_aug_stochastic", "batched"}
     for title, module in (("--transform", text_transformation), ("--augment", text_augmentation)):
@@ -127,7 +127,7 @@ def _list_steps(options: dict[str, Any]) -> None:
 
 
 def _bench(options: dict[str, Any]) -> None:
-    from that_nlp_library._bench_pipeline import compare_pipelines
+    from that_nlp_library._bench.pipeline import compare_pipelines
 
     table = compare_pipelines(**options)
     print(f"{table.attrs['rows']:,} rows of {table.attrs['source']}. The three ways gave equal tensors.")

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['prepare_on_ray']
 
-# %% ../nbs/api/distributed.ipynb #82ee5991
+# %% ../nbs/api/distributed.ipynb #344b8a15
 import os
 from typing import Any
 
-from ._prepare import folder_for, prepare_streaming
-from .core.controller import Controller
-from .core.ray_engine import ray_engine
-from .core.spec import positive
+from .core.base.arguments import positive
+from .core.controller.controller import Controller
+from .core.prepare.prepare import folder_for, prepare_streaming
+from .core.prepare.ray_engine import ray_engine
 
 # %% ../nbs/api/distributed.ipynb #6ad592b4
 def prepare_on_ray(

@@ -13,11 +13,11 @@ from typing import Any
 
 from datasets import Dataset
 
-from .core.file_paths import Paths
-from .core.file_source import FileSource
-from .core.read_options import ReadOptions
-from .core.shards import check_rank, get_shard_range
-from .core.spool import as_dataset, spool
+from .core.base.spool import as_dataset, spool
+from .core.batches.shards import check_rank, get_shard_range
+from .core.read.file_paths import Paths
+from .core.read.file_source import FileSource
+from .core.read.read_options import ReadOptions
 
 # %% ../nbs/api/files.ipynb #a18d33bf
 def read_table(

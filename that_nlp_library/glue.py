@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['glue_dataloader']
 
-# %% ../nbs/api/glue.ipynb #566640b0
+# %% ../nbs/api/glue.ipynb #99dc8c84
 import os
 import time
 import warnings
@@ -16,13 +16,13 @@ import datasets
 import numpy as np
 import pyarrow.compute as pc
 
-from .core.feeds import TableFeed
-from .core.glue_tasks import Task, find_file, resolve
-from .core.spec import positive
+from .core.base.arguments import positive
+from .core.batches.feeds import TableFeed
+from .core.read.glue_tasks import Task, find_file, resolve
 from .text_main import TextDataController
 
 if TYPE_CHECKING:
-    from that_nlp_library.core.batch_loader import TextDataLoader
+    from that_nlp_library.core.batches.loader import TextDataLoader
 
 # %% ../nbs/api/glue.ipynb #7d180a11
 _HUB_NAME = "nyu-mll/glue"

@@ -6,8 +6,8 @@
 __all__ = ['TextDataLoader', 'get_shard_range', 'shard']
 
 # %% ../nbs/api/loader.ipynb #3a5332c7
-from .core.batch_loader import TextDataLoader
-from .core.shards import get_shard_range, shard
+from .core.batches.loader import TextDataLoader
+from .core.batches.shards import get_shard_range, shard
 
 # %% ../nbs/api/loader.ipynb #344596c1
 _all_ = ["TextDataLoader", "get_shard_range", "shard"]

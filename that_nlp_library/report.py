@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Report', 'Explanation']
 
-# %% ../nbs/api/report.ipynb #e63b77be
-from .core.explain import Explanation
-from .core.report import Report
+# %% ../nbs/api/report.ipynb #7f5b5b78
+from .core.reporting.explain import Explanation
+from .core.reporting.report import Report
 
 # %% ../nbs/api/report.ipynb #c6becf69
 _all_ = ["Report", "Explanation"]

@@ -12,13 +12,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from .core import char_edits, word_edits
-from .core.augmenter import Augmenter, Choice, call_alone, rate, word_augmenter
-from .core.char_edits import OCR_CONFUSIONS, QWERTY, CharRate, Substitutes, neighbours
-from .core.fill_mask import MaskFiller
-from .core.randomness import Keys, uniform
-from .core.steps import Step, UserStep, as_step, builtin_factory, builtin_function, runs_as
-from .core.vnmese_typing import leave_as_telex, strip_accents
+from .core.base.randomness import Keys, uniform
+from .core.text_steps import char_edits, word_edits
+from .core.text_steps.augmenter import Augmenter, Choice, call_alone, rate, word_augmenter
+from .core.text_steps.char_edits import OCR_CONFUSIONS, QWERTY, CharRate, Substitutes, neighbours
+from .core.text_steps.fill_mask import MaskFiller
+from .core.text_steps.step import Step, UserStep, as_step, builtin_factory, builtin_function, runs_as
+from .core.text_steps.vnmese_typing import leave_as_telex, strip_accents
 
 # %% ../nbs/api/text_augmentation.ipynb #c1a14556
 @builtin_factory

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextDataController', 'StepError', 'WorkerDied']
 
-# %% ../nbs/api/text_main.ipynb #d5075ab3
+# %% ../nbs/api/text_main.ipynb #66293415
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,22 +15,23 @@ import pyarrow as pa
 from datasets import DatasetDict
 
 from . import text_augmentation, text_transformation  # noqa: F401 - they register the built-in steps
-from .core.cache import cached
-from .core.controller import Controller
-from .core.encoder import Encoder
-from .core.feeds import TableFeed
-from .core.functions import StepError
-from .core.labels import Head
-from .core.run import Run, finish
-from .core.screen import ROW
-from .core.selection import EagerSelection, train_rows, warn_of_incomplete
-from .core.sources import BLOCK_ROWS
-from .core.spec import Spec, share_or_count
-from .core.spool import as_dataset, rechunk, spool
-from .core.store import Saved
-from .core.tally import Tally
-from .core.text import TOKENIZATION, TextStage
-from .core.workers import WorkerDied
+from .core.base.arguments import share_or_count
+from .core.base.spool import as_dataset, spool
+from .core.base.tables import BLOCK_ROWS, rechunk
+from .core.base.tally import Tally
+from .core.base.user_functions import StepError
+from .core.base.workers import WorkerDied
+from .core.batches.feeds import TableFeed
+from .core.controller.controller import Controller
+from .core.plan.spec import Spec
+from .core.process.run import Run, finish
+from .core.process.text_stage import TOKENIZATION, TextStage
+from .core.select.screen import ROW
+from .core.select.selection import EagerSelection, train_rows, warn_of_incomplete
+from .core.storage.cache import cached
+from .core.storage.saving import Saved
+from .core.tasks.heads import Head
+from .core.tokens.encoder import Encoder
 
 # %% ../nbs/api/text_main.ipynb #1080d62f
 _all_ = ["StepError", "WorkerDied"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextDataControllerStreaming']
 
-# %% ../nbs/api/text_main_streaming.ipynb #2aaaf155
+# %% ../nbs/api/text_main_streaming.ipynb #f0c43ecf
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,16 +13,16 @@ import pyarrow as pa
 from datasets import IterableDatasetDict
 
 from . import text_augmentation, text_transformation  # noqa: F401 - they register the built-in steps
-from .core.controller import Controller
-from .core.encoder import Encoder
-from .core.feeds import StreamFeed
-from .core.labels import Head
-from .core.selection import StreamSelection, refuse_unstreamable
-from .core.sources import Files, open_sources
-from .core.spec import share_or_count
-from .core.store import Saved
-from .core.stream_dataset import as_iterable_dataset
-from .core.tally import Tally
+from .core.base.arguments import share_or_count
+from .core.base.tally import Tally
+from .core.batches.feeds import StreamFeed
+from .core.batches.stream_dataset import as_iterable_dataset
+from .core.controller.controller import Controller
+from .core.read.sources import Files, open_sources
+from .core.select.selection import StreamSelection, refuse_unstreamable
+from .core.storage.saving import Saved
+from .core.tasks.heads import Head
+from .core.tokens.encoder import Encoder
 
 # %% ../nbs/api/text_main_streaming.ipynb #a3efe79e
 class TextDataControllerStreaming(Controller):
@@ -134,5 +134,5 @@ class TextDataControllerStreaming(Controller):
     def _take_data(self, saved: Saved) -> None:
         if saved.stream:
             order = dict(saved.stream)
-            self._given_sources = open_sources(order.pop("paths"), self._spec, self._read_options)
+            self._given_sources = open_sources(order.pop("paths"), self._spec.columns, self._read_options)
             self._publish(saved.encoder, **order)

@@ -15,14 +15,14 @@ from typing import Any, get_args
 import regex
 from selectolax.lexbor import LexborHTMLParser
 
-from .core.augmenter import Augmenter, count, strings
-from .core.functions import RowFailure, UserFunction, excerpt
-from .core.normalizer import load_rules, normalize_batch
-from .core.randomness import Keys
-from .core.segmenter import load_model, segment
-from .core.steps import builtin_function, per_text, running_user_code
-from .core.unicode import Form, normalize
-from .core.vnmese_rules import standard_characters
+from .core.base.randomness import Keys
+from .core.base.unicode import Form, normalize
+from .core.base.user_functions import RowFailure, UserFunction, excerpt
+from .core.text_steps.augmenter import Augmenter, count, strings
+from .core.text_steps.normalizer import load_rules, normalize_batch
+from .core.text_steps.segmenter import load_model, segment
+from .core.text_steps.step import builtin_function, per_text, running_user_code
+from .core.text_steps.vnmese_rules import standard_characters
 
 # %% ../nbs/api/text_transformation.ipynb #63be34d4
 def _normalize_batch(texts: list[str], keys: Keys) -> list[str]:

@@ -23,10 +23,10 @@ from uuid import uuid4
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from .core.english_module import BasicEnglishNormalize
-from .core.functions import RowFailure, UserFunction, excerpt
-from .core.splitters import Splitter, as_splitter, basic_english, by_frequency, count_words
-from .core.word_tokenizer import WordTokenizer
+from .core.base.user_functions import RowFailure, UserFunction, excerpt
+from .core.tokens.splitters import Splitter, as_splitter, basic_english, by_frequency, count_words
+from .core.tokens.torchscript_splitter import BasicEnglishNormalize
+from .core.tokens.word_tokenizer import WordTokenizer
 
 # %% ../nbs/api/vocab.ipynb #e7664aa6
 _all_ = ["WordTokenizer", "basic_english"]
