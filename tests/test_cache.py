@@ -14,6 +14,7 @@ import pytest
 from processes import finish, start
 
 from that_nlp_library import TextDataController
+from that_nlp_library.core.controller.memory_rows import MemoryRows
 from that_nlp_library.core.process import run
 from that_nlp_library.core.storage import cache
 from that_nlp_library.text_augmentation import keyboard_typos
@@ -58,7 +59,7 @@ def test_a_hit_in_a_new_process(entries, csv, roberta, monkeypatch):
     assert [finish(racer) for racer in racers] == [0, 0]
     assert len(list(cache.cache_folder().iterdir())) == 1
     with monkeypatch.context() as patch:
-        patch.setattr(TextDataController, "_select", None)
+        patch.setattr(MemoryRows, "compute", None)
         hit = texts(csv, roberta, **steps)
     datasets.disable_caching()
     assert hit == texts(csv, roberta, **steps)

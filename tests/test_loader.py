@@ -247,7 +247,8 @@ def check_chain(tdc, legs, epoch, split, **options):
 @given(LEGS, st.integers(0, 2), st.sampled_from(["train", "train", "validation"]), st.booleans(), st.booleans())
 def test_resume_chains_give_the_rows_of_one_pass(tdc, legs, epoch, split, shuffle, grouped):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dealing, "SHUFFLE_WINDOW", 25)
+        for module in (dealing, feeds):
+            patch.setattr(module, "SHUFFLE_WINDOW", 25)
         patch.setattr(dealing, "BATCHES_PER_LENGTH_WINDOW", 4)
         check_chain(tdc, legs, epoch, split, shuffle=shuffle, group_by_length=grouped)
 

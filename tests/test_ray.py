@@ -45,12 +45,13 @@ def test_in_a_loopback_namespace(roberta):  # the fixture downloads it while the
     pytest.importorskip("ray")
     if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
         pytest.skip("Ray starts only in a network namespace, and `unshare -n` or `ip` does not work here")
-    command = [*ISOLATE, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command = [*ISOLATE, sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", __file__]
     inner = subprocess.run(
         command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True, timeout=900
     )
     assert inner.returncode == 0, inner.stdout[-6000:] + inner.stderr[-2000:]
-    assert "3 passed" in inner.stdout
+    hidden = [name for name, test in globals().items() if name.startswith("test_") and hasattr(test, "__test__")]
+    assert hidden and all(f"::{name} PASSED" in inner.stdout for name in hidden)
 
 
 class FlatStore(fsspec.AbstractFileSystem):

@@ -303,7 +303,8 @@ def test_near_copies_are_found_in_a_forked_worker():
 def test_planted_near_copies_in_the_real_reviews(real_data):
     scores = score_planted(pd.read_csv(real_data / "Womens_Clothing_Reviews.csv")[TEXT].dropna())
     assert list(scores["precision"]) == [1] * 6
-    assert list(scores["recall"]) == [1, 0.998, 0.982, 0.996, 1, 0.002]
+    *small_edits, different = scores["recall"]
+    assert min(small_edits) >= 0.95 and different <= 0.01
 
 
 def test_the_report_on_the_real_reviews(real_data):

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def test_inference_needs_no_training_code(tmp_path, tokenizer):
 
 def test_stored_code_does_not_run_untrusted(tmp_path, tokenizer, monkeypatch):
     controller(tokenizer, filter_dict={"stars": lambda stars: stars > 1}).save(tmp_path)
-    monkeypatch.setattr(store.pickle, "loads", lambda data: pytest.fail("stored code was opened"))
+    monkeypatch.setattr(pickle, "loads", lambda data: pytest.fail("stored code was opened"))
     with pytest.raises(ValueError, match="runs that code"):
         TextDataController.load(tmp_path)
 
@@ -119,7 +120,8 @@ def test_an_interrupted_save_leaves_the_earlier_one(tmp_path, tokenizer, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": 2}, "upgrade"), ({"parts": "../elsewhere"}, "damaged"), (None, "damaged")]
+    ("change", "message"),
+    [({"format": store.FORMAT + 1}, "upgrade"), ({"parts": "../elsewhere"}, "damaged"), (None, "damaged")],
 )
 def test_folders_that_cannot_be_read(change, message, tmp_path):
     manifest = shutil.copytree(FIXTURES / "format_1", tmp_path / "copy") / "controller.json"

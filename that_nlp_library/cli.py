@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/api/cli.ipynb #0f8d7883
+# %% ../nbs/api/cli.ipynb #ebe0e598
 import inspect
 import sys
 import warnings
@@ -88,23 +88,24 @@ def _summary(result: dict[str, Any], out: str) -> str:
 
 
 def _prepare(options: dict[str, Any]) -> None:
+    from that_nlp_library.core.plan.plan import encoder_for
     from that_nlp_library.core.prepare.passes import LocalEngine
     from that_nlp_library.core.prepare.prepare import folder_for, prepare_eagerly, prepare_streaming
     from that_nlp_library.core.prepare.ray_engine import ray_engine
     from that_nlp_library.core.select.split import needs_all_rows
 
     warnings.filterwarnings("ignore", r"Dropped \d+ rows")  # the summary and prepared.json say so
-    controller = _declare(options)
-    out = folder_for(controller, options["out"], "overwrite" in options)
-    encoder = controller._make_encoder(_tokenizer(options["tokenizer"]), options.get("max_length"))
+    rows = _declare(options)._rows
+    out = folder_for(rows, options["out"], "overwrite" in options)
+    encoder = encoder_for(rows.spec, _tokenizer(options["tokenizer"]), max_length=options.get("max_length"))
     if options.get("engine") == "ray":
         address = options.get("ray_address")
-        result = prepare_streaming(controller, encoder, out, lambda: ray_engine(address, controller.num_proc))
-    elif needs_all_rows(controller._spec) and "validation" not in options:
-        result = prepare_eagerly(controller, encoder, out)
+        result = prepare_streaming(rows, encoder, out, lambda: ray_engine(address, rows.pace.num_proc))
+    elif needs_all_rows(rows.spec) and "validation" not in options:
+        result = prepare_eagerly(rows, encoder, out)
     else:
-        result = prepare_streaming(controller, encoder, out, lambda: nullcontext(LocalEngine(controller.num_proc)))
-    if controller.verbose:
+        result = prepare_streaming(rows, encoder, out, lambda: nullcontext(LocalEngine(rows.pace.num_proc)))
+    if rows.pace.verbose:
         print(_summary(result, options["out"]))
 
 # %% ../nbs/api/cli.ipynb #1bfb1cbd

@@ -11,6 +11,7 @@ from typing import Any
 
 from .core.base.arguments import positive
 from .core.controller.controller import Controller
+from .core.plan.plan import encoder_for
 from .core.prepare.prepare import folder_for, prepare_streaming
 from .core.prepare.ray_engine import ray_engine
 
@@ -29,10 +30,10 @@ def prepare_on_ray(
     filesystem: Any = None,  # an fsspec or pyarrow file system, in which `out` is a path
 ) -> dict[str, Any]:
     "Write shards, declaration and report. Returns a dict of `rows`, `dropped`, `classes`, `shards` and `report`."
-    spec, workers = controller._spec, None if workers is None else positive("workers", workers)
-    folder = folder_for(controller, out, overwrite, filesystem)
+    rows, workers = controller._rows, None if workers is None else positive("workers", workers)
+    spec, folder = rows.spec, folder_for(rows, out, overwrite, filesystem)
     for step in (*spec.transformations, *spec.augmentations):
         if step.in_process:
             raise ValueError(f"The step {step.name} is marked in_process, so it cannot run in Ray's workers.")
-    encoder = controller._make_encoder(tokenizer, max_length, truncation, padding)
-    return prepare_streaming(controller, encoder, folder, lambda: ray_engine(address, workers))
+    encoder = encoder_for(spec, tokenizer, max_length=max_length, truncation=truncation, padding=padding)
+    return prepare_streaming(rows, encoder, folder, lambda: ray_engine(address, workers))

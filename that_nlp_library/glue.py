@@ -18,9 +18,11 @@ import pyarrow.compute as pc
 
 from .core.base.arguments import positive
 from .core.batches.feeds import TableFeed
+from .core.controller.memory_rows import MemoryRows
 from .core.read.glue_tasks import Task, find_file, resolve
 from .text_main import TextDataController
 
+# %% ../nbs/api/glue.ipynb #56ae9984
 if TYPE_CHECKING:
     from that_nlp_library.core.batches.loader import TextDataLoader
 
@@ -93,13 +95,17 @@ def _agreed(label: str) -> str | None:
     return None if label.strip() == "-" else label
 
 
-class _EveryRow(TextDataController):
+class _EveryRow(MemoryRows):
     "Serves the rows given as `test`, the one split that keeps unlabelled rows, under any split's name."
 
-    _keep_textless = True
+    keep_textless = True
 
-    def _feed(self, split: str) -> TableFeed:
-        return super()._feed("test")
+    def feed(self, split: str) -> TableFeed:
+        return super().feed("test")
+
+
+class _GlueController(TextDataController):
+    _ROWS = _EveryRow
 
 # %% ../nbs/api/glue.ipynb #18a00789
 def glue_dataloader(
@@ -143,7 +149,7 @@ def glue_dataloader(
         extras["label_tfm_dict"] = {label: _agreed} if found.name == "mnli" else None
 
     one_row = {**{name: ["a"] for name in texts}, label: classes[:1] or [0.0]}  # a controller needs a train split
-    controller = _EveryRow(
+    controller = _GlueController(
         {"train": one_row, "test": rows},
         texts[0],
         label,

@@ -7,7 +7,7 @@ __all__ = ['keyboard_typos', 'ocr_noise', 'swap_chars', 'delete_chars', 'insert_
            'crop_words', 'split_words', 'insert_punctuation', 'replace_words', 'remove_vnmese_accent', 'telex_typos',
            'sometimes', 'one_of', 'fill_mask_augmentation', 'nlp_aug_stochastic']
 
-# %% ../nbs/api/text_augmentation.ipynb #deda9d40
+# %% ../nbs/api/text_augmentation.ipynb #23ba275c
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -5,42 +5,27 @@
 # %% auto #0
 __all__ = ['TextDataController', 'StepError', 'WorkerDied']
 
-# %% ../nbs/api/text_main.ipynb #66293415
-import warnings
-from collections.abc import Iterator
+# %% ../nbs/api/text_main.ipynb #ac3654d7
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from datasets import DatasetDict
 
 from . import text_augmentation, text_transformation  # noqa: F401 - they register the built-in steps
-from .core.base.arguments import share_or_count
-from .core.base.spool import as_dataset, spool
-from .core.base.tables import BLOCK_ROWS, rechunk
-from .core.base.tally import Tally
 from .core.base.user_functions import StepError
 from .core.base.workers import WorkerDied
-from .core.batches.feeds import TableFeed
 from .core.controller.controller import Controller
-from .core.plan.spec import Spec
-from .core.process.run import Run, finish
-from .core.process.text_stage import TOKENIZATION, TextStage
-from .core.select.screen import ROW
-from .core.select.selection import EagerSelection, train_rows, warn_of_incomplete
-from .core.storage.cache import cached
-from .core.storage.saving import Saved
-from .core.tasks.heads import Head
-from .core.tokens.encoder import Encoder
+from .core.controller.memory_rows import MemoryRows
+from .core.plan.plan import encoder_for
 
 # %% ../nbs/api/text_main.ipynb #1080d62f
 _all_ = ["StepError", "WorkerDied"]
 
-# %% ../nbs/api/text_main.ipynb #334dfb7b
+# %% ../nbs/api/text_main.ipynb #a9f979bc
 class TextDataController(Controller):
     "Prepares labelled text all at once, into memory-mapped `Dataset`s."
 
-    _run: Run | None = None
+    _ROWS = MemoryRows
+    _rows: MemoryRows
 
     def process_and_tokenize(
         self,
@@ -54,16 +39,15 @@ class TextDataController(Controller):
         pack: bool = False,  # join all ids into blocks of `max_length`, for a language model
     ) -> DatasetDict:
         "Run the declaration. Fills and returns `main_ddict`."
-        return self._process(
-            self._make_encoder(tokenizer, max_length, truncation, padding, pack), shuffle_trn, trn_size
-        )
+        options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        return self._rows.process(encoder_for(self._rows.spec, tokenizer, **options), shuffle_trn, trn_size)
 
     def do_all_preprocessing(
         self,
         shuffle_trn: bool = True,  # shuffle the train rows
     ) -> DatasetDict:
         "Run everything but the tokenizer. Fills and returns `main_ddict`."
-        return self._process(None, shuffle_trn, None)
+        return self._rows.process(None, shuffle_trn, None)
 
     def do_tokenization(
         self,
@@ -76,89 +60,5 @@ class TextDataController(Controller):
         pack: bool = False,  # as in `process_and_tokenize`
     ) -> DatasetDict:
         "Tokenize the text that is in `main_ddict`, without running any other step again."
-        encoder, before = self._make_encoder(tokenizer, max_length, truncation, padding, pack), self._current_run()
-        if self.main_ddict is None or self._spec.main_text not in before.tables["train"].column_names:
-            raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
-        earlier = [count for count in before.tally.to_json() if count[1] != TOKENIZATION]
-        run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier))
-        for split, table in before.tables.items():
-            if split == "train" and trn_size is not None:
-                size = train_rows(share_or_count("trn_size", trn_size), len(table), run.tally)
-                table = table.slice(0, size)
-                run.selected.update({split: run.selected[split].slice(0, size)} if split in run.selected else {})
-            stage = TextStage(
-                Spec(self._spec.main_text, self._spec.text_pair), [], encoder, split, f"main_ddict[{split!r}]"
-            )
-            texts = table.drop_columns(self._encoder.names if self._encoder else [])
-            texts = texts.append_column(ROW, [np.arange(len(table))])
-            run.tables[split] = finish(stage, texts, self.batch_size, self.num_proc, run.tally, self.verbose)
-        return self._publish(run, encoder)
-
-    def _select(self, shuffle_trn: bool = False, trn_size: int | float | None = None) -> Run:
-        selection, tally = EagerSelection(self._spec, self._sources, self._keep_textless), Tally()
-        selection.verbose = self.verbose
-        return Run(selection.heads, selection.tables(tally, shuffle_trn, trn_size), {}, tally)
-
-    def _process(self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None) -> DatasetDict:
-        trn_size = share_or_count("trn_size", trn_size)
-
-        def compute() -> Run:
-            run = self._select(shuffle_trn, trn_size)
-            for split, selected in run.selected.items():
-                stage = self._stage(split, run.heads, encoder)
-                run.tables[split] = finish(stage, selected, self.batch_size, self.num_proc, run.tally, self.verbose)
-            return run
-
-        tokens = encoder and (encoder.tokenizer, encoder.options)
-        declaration = self._spec, tokens, bool(shuffle_trn), trn_size, self.batch_size, self._keep_textless
-        run = cached(declaration, self._sources, compute)
-        warn_of_incomplete(run.tally)
-        for head in run.heads:
-            head.warn_of_twins()
-        if self.verbose:
-            print(run.summary())
-        return self._publish(run, encoder)
-
-    def _publish(self, run: Run, encoder: Encoder | None) -> DatasetDict:
-        self._run, self._known_heads, self._encoder = run, run.heads, encoder
-        self._published = {split: as_dataset(table) for split, table in run.tables.items()}
-        self.main_ddict = DatasetDict(self._published)
-        return self.main_ddict
-
-    def _current_run(self) -> Run:
-        "The last run, with any split that the user has put into `main_ddict` since. Before a run, just the selection."
-        if self._run is None:
-            self._run = self._select()
-        for split, dataset in (self.main_ddict or {}).items():
-            if dataset is not self._published.get(split):
-                self._published[split] = dataset
-                self._run.selected.pop(split, None)
-                self._run.tables[split] = spool(dataset.with_format("arrow").iter(BLOCK_ROWS), dataset.data.schema)
-        return self._run
-
-    def _find_heads(self) -> list[Head]:
-        return self._current_run().heads
-
-    def _selected(self, split: str) -> Iterator[pa.Table]:
-        if split not in self._current_run().selected:
-            raise ValueError(f"main_ddict[{split!r}] was replaced, so the rows behind it are no longer known.")
-        return rechunk([self._current_run().selected[split]], self.batch_size)
-
-    def _feed(self, split: str) -> TableFeed:
-        run = self._current_run()
-        stage = self._stage(split, run.heads, self._encoder)
-        if stage.augments and split not in run.selected:
-            warnings.warn(
-                f"main_ddict[{split!r}] was replaced, so its augmentations stay the same each epoch.", stacklevel=3
-            )
-        return TableFeed(stage, run.tables[split], run.selected.get(split), self.batch_size, self.num_proc)
-
-    def _tally(self) -> Tally:
-        return self._current_run().tally
-
-    def _add_data(self, saved: Saved) -> None:
-        saved.run = self._current_run() if self.main_ddict else None
-
-    def _take_data(self, saved: Saved) -> None:
-        if saved.run:
-            self._publish(saved.run, saved.encoder)
+        options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        return self._rows.tokenize(encoder_for(self._rows.spec, tokenizer, **options), trn_size)

@@ -5,30 +5,23 @@
 # %% auto #0
 __all__ = ['TextDataControllerStreaming']
 
-# %% ../nbs/api/text_main_streaming.ipynb #f0c43ecf
-from collections.abc import Iterator, Sequence
+# %% ../nbs/api/text_main_streaming.ipynb #e6e2ce60
+from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
 from datasets import IterableDatasetDict
 
 from . import text_augmentation, text_transformation  # noqa: F401 - they register the built-in steps
-from .core.base.arguments import share_or_count
-from .core.base.tally import Tally
-from .core.batches.feeds import StreamFeed
-from .core.batches.stream_dataset import as_iterable_dataset
 from .core.controller.controller import Controller
-from .core.read.sources import Files, open_sources
-from .core.select.selection import StreamSelection, refuse_unstreamable
-from .core.storage.saving import Saved
-from .core.tasks.heads import Head
-from .core.tokens.encoder import Encoder
+from .core.controller.stream_rows import StreamRows
+from .core.plan.plan import encoder_for
 
 # %% ../nbs/api/text_main_streaming.ipynb #a3efe79e
 class TextDataControllerStreaming(Controller):
     "Prepares labelled text while it is read, in bounded memory."
 
-    _selection: StreamSelection | None = None
+    _ROWS = StreamRows
+    _rows: StreamRows
 
     def __init__(
         self,
@@ -41,7 +34,6 @@ class TextDataControllerStreaming(Controller):
         **kwargs: Any,  # the other arguments of `TextDataController`
     ) -> None:
         super().__init__(inp, main_text, label_names, sup_types, val_ratio=val_ratio, **kwargs)
-        refuse_unstreamable(self._spec, self._sources)
 
     def process_and_tokenize(
         self,
@@ -56,8 +48,9 @@ class TextDataControllerStreaming(Controller):
         line_by_line: bool = False,  # pass rows on as they arrive, without waiting for a batch to fill
     ) -> IterableDatasetDict:
         "Set up the streams. Fills and returns `main_ddict`; the work is done as it is read."
-        encoder = self._make_encoder(tokenizer, max_length, truncation, padding, pack)
-        return self._publish(encoder, shuffle_trn, trn_size, line_by_line)
+        options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        encoder = encoder_for(self._rows.spec, tokenizer, **options)
+        return self._rows.publish(encoder, shuffle_trn, trn_size, line_by_line)
 
     def do_all_preprocessing(
         self,
@@ -66,7 +59,7 @@ class TextDataControllerStreaming(Controller):
         line_by_line: bool = False,  # as in `process_and_tokenize`
     ) -> IterableDatasetDict:
         "Streams of processed text, without a tokenizer. Fills and returns `main_ddict`."
-        return self._publish(None, shuffle_trn, None, line_by_line)
+        return self._rows.publish(None, shuffle_trn, None, line_by_line)
 
     def do_tokenization(
         self,
@@ -78,61 +71,5 @@ class TextDataControllerStreaming(Controller):
         "Add a tokenizer to the streams of `do_all_preprocessing`."
         if self.main_ddict is None:
             raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
-        options = {**self._order, "trn_size": trn_size, **options}
+        options = {**self._rows.order, "trn_size": trn_size, **options}
         return self.process_and_tokenize(tokenizer, max_length, **options)
-
-    def _surveyed(self, promptly: bool = False) -> StreamSelection:
-        if self._selection is None:
-            selection = StreamSelection(self._spec, self._sources, self._keep_textless)
-            selection.survey(promptly, self.verbose, self._known_heads)
-            self._selection, self._known_heads = selection, selection.heads
-        return self._selection
-
-    def _publish(
-        self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | None, line_by_line: bool
-    ) -> IterableDatasetDict:
-        limit = share_or_count("trn_size", trn_size)
-        if isinstance(limit, float):
-            raise ValueError("trn_size as a share needs the number of rows, so it cannot stream. Give a whole number.")
-        selection, feeds, streams = self._surveyed(line_by_line), {}, {}
-        for split in selection.splits:
-            stage, is_train = self._stage(split, selection.heads, encoder), split == "train"
-            order = (bool(shuffle_trn), limit) if is_train else (False, None)
-            stage.warm()  # once here, and not in every epoch of every DataLoader worker
-            feeds[split] = StreamFeed(selection, stage, self.batch_size, self.num_proc, *order, line_by_line)
-            features = stage.result_features(selection.schema(split))
-            streams[split] = as_iterable_dataset(feeds[split], features, self.verbose)
-        self._order: dict[str, Any] = {"shuffle_trn": shuffle_trn, "trn_size": limit, "line_by_line": line_by_line}
-        self._encoder, self._feeds, self._published = encoder, feeds, streams
-        self.main_ddict = IterableDatasetDict(streams)
-        return self.main_ddict
-
-    def _find_heads(self) -> list[Head]:
-        return self._surveyed().heads
-
-    def _selected(self, split: str) -> Iterator[pa.Table]:
-        return self._feeds[split].selected(Tally()) if self.main_ddict else self._surveyed().stream(split, Tally())
-
-    def _feed(self, split: str) -> StreamFeed:
-        if self.main_ddict[split] is not self._published.get(split):
-            raise ValueError(f"main_ddict[{split!r}] was replaced. Load it with your own DataLoader and `collator`.")
-        return self._feeds[split]
-
-    def _tally(self) -> Tally:
-        total = Tally()
-        for tally in self._selection.tallies.values() if self._selection else ():
-            total.merge(tally)
-        return total
-
-    def _add_data(self, saved: Saved) -> None:
-        paths = {
-            split: source.reader.paths for split, source in self._given_sources.items() if isinstance(source, Files)
-        }
-        if self.main_ddict and len(paths) == len(self._given_sources):
-            saved.stream = {"paths": paths, **self._order}
-
-    def _take_data(self, saved: Saved) -> None:
-        if saved.stream:
-            order = dict(saved.stream)
-            self._given_sources = open_sources(order.pop("paths"), self._spec.columns, self._read_options)
-            self._publish(saved.encoder, **order)

@@ -6,7 +6,7 @@
 __all__ = ['normalize_text', 'apply_vnmese_word_tokenize', 'normalize_unicode', 'normalize_whitespace', 'html_to_text',
            'replace_urls', 'replace_emails', 'replace_mentions', 'batched']
 
-# %% ../nbs/api/text_transformation.ipynb #ec56549f
+# %% ../nbs/api/text_transformation.ipynb #0d93f2ed
 import html
 from collections.abc import Callable, Collection, Mapping
 from functools import partial

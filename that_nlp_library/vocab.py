@@ -523,8 +523,8 @@ def vocab_from_controller(
     max_tokens: int | None = None,  # the largest size, specials included
 ) -> Vocab:
     "A vocabulary from the train split: after metadata and transformations, without augmentations or upsampled copies."
-    if not hasattr(tdc, "_train_texts"):
+    if not hasattr(tdc, "main_ddict"):
         raise TypeError(f"Give a controller, not a {type(tdc).__name__}. For a list of texts, use vocab_from_texts.")
     return vocab_from_texts(
-        chain.from_iterable(tdc._train_texts()), splitter, min_freq, specials, special_first, max_tokens
+        chain.from_iterable(tdc._rows.train_texts()), splitter, min_freq, specials, special_first, max_tokens
     )

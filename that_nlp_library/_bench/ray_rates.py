@@ -18,6 +18,7 @@ from typing import Any
 import pandas as pd
 
 from ..core.base.workers import usable_cores
+from ..core.plan.plan import encoder_for
 from ..core.prepare.passes import LocalEngine
 from ..core.prepare.prepare import folder_for, prepare_streaming
 from ..core.prepare.ray_engine import ray_engine
@@ -39,7 +40,9 @@ def _timed(paths: list[str], tokenizer: Any, start: Callable[[], Any]) -> tuple[
             val_ratio=0.2,
             verbose=False,
         )
-        summary = prepare_streaming(tdc, tdc._make_encoder(tokenizer, 512), folder_for(tdc, out, False), start)
+        summary = prepare_streaming(
+            tdc._rows, encoder_for(tdc._rows.spec, tokenizer, max_length=512), folder_for(tdc._rows, out, False), start
+        )
         return time.perf_counter() - began, summary
 
 # %% ../../nbs/bench/ray_rates.ipynb #8b60e60c

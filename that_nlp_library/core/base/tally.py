@@ -28,6 +28,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.steps: dict[tuple[str, str], StepCount] = {}
+        self.notes: Counter[tuple[str, str]] = Counter()
         self.start()
 
     def start(self) -> None:
@@ -45,8 +46,23 @@ class Tally:
         count.seconds += seconds
 
     def merge(self, other: "Tally") -> None:
-        for row in other.to_json():
-            self._add(*row)
+        self._add_rows(other.to_json())
+
+    def _add_rows(self, rows: list[list[Any]]) -> None:
+        for row in rows:
+            self.note(*row) if len(row) == 3 else self._add(*row)
+
+    def note(self, split: str, what: str, count: int) -> None:
+        "Count something that drops no row, such as labels lost to truncation."
+        if count:
+            self.notes[split, what] += int(count)
+
+    def noted(self) -> dict[str, int]:
+        "The counts of `note`, over all splits."
+        totals: Counter[str] = Counter()
+        for (_, what), count in self.notes.items():
+            totals[what] += count
+        return dict(totals)
 
     def dropped(self) -> dict[str, int]:
         "How many rows were dropped for each reason."
@@ -57,13 +73,13 @@ class Tally:
         return dict(reasons)
 
     def to_json(self) -> list[list[Any]]:
-        return [[*key, *astuple(count)] for key, count in self.steps.items()]
+        steps = [[*key, *astuple(count)] for key, count in self.steps.items()]
+        return steps + [[*key, count] for key, count in self.notes.items()]
 
     @classmethod
     def from_json(cls, rows: list[list[Any]]) -> Self:
         tally = cls()
-        for row in rows:
-            tally._add(*row)
+        tally._add_rows(rows)
         return tally
 
 # %% ../../../nbs/core/base/tally.ipynb #a3db1d8f

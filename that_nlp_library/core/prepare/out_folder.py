@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD', 'Draft', 'OutFolder']
 
-# %% ../../../nbs/core/prepare/out_folder.ipynb #952dc9f0
+# %% ../../../nbs/core/prepare/out_folder.ipynb #4415e413
 import json
 import os
 import re

@@ -5,93 +5,98 @@
 # %% auto #0
 __all__ = ['folder_for', 'prepare_streaming', 'prepare_eagerly']
 
-# %% ../../../nbs/core/prepare/prepare.ipynb #1bad0a13
+# %% ../../../nbs/core/prepare/prepare.ipynb #3b9d7e85
 import json
 import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from copy import copy
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
 from ..base.tally import Tally
-from ..controller.controller import Controller
+from ..batches.feeds import StreamFeed
+from ..controller.memory_rows import MemoryRows
+from ..controller.rows import Rows
+from ..plan.plan import Plan
 from .out_folder import RECORD, Draft, OutFolder
-from .passes import Engine, Passes, files_of, write_eagerly
+from .passes import Engine, Passes, files_of, write_run_shards
 from .piece_jobs import Shard
-from ..select.selection import refuse_unstreamable, warn_of_incomplete
+from ..read.sources import SPLITS
+from ..reporting.report import make_report
+from ..reporting.report_rows import Coverage, cover_run, cover_stream
+from ..select.selection import refuse_unstreamable, warn_of_counts
+from ..storage.saving import Saved, write_saved
 from ..text_steps.step import step_to_json
 from ..tokens.encoder import Encoder
-from ...text_main import TextDataController
-from ...text_main_streaming import TextDataControllerStreaming
 
 # %% ../../../nbs/core/prepare/prepare.ipynb #cc6ccf18
-def _write_report(done: Controller, folder: Path) -> str | None:
-    done.num_proc = 1  # a small job, and a fork beside Ray's threads could hang
+def _write_report(cover: Callable[[], Coverage], folder: Path) -> str | None:
     try:
-        return done.report().save(folder / "report.html").name
+        return make_report(cover()).save(folder / "report.html").name
     except Exception as error:  # the shards may have taken hours, and are whole without it
         warnings.warn(f"The data is prepared, but its report failed: {error!r}", stacklevel=2)
         return None
 
 
-def _describe(done: Controller, shards: list[Shard], tally: Tally, draft: Draft) -> dict[str, Any]:
+def _describe(
+    saved: Saved, shards: list[Shard], tally: Tally, cover: Callable[[], Coverage], draft: Draft
+) -> dict[str, Any]:
     draft.check({shard.name: shard.size for shard in shards})
+    plan, splits = saved.plan, [split for split in SPLITS if any(shard.split == split for shard in shards)]
     summary: dict[str, Any] = {
-        "rows": {split: sum(shard.rows for shard in shards if shard.split == split) for split in done.main_ddict},
+        "rows": {split: sum(shard.rows for shard in shards if shard.split == split) for split in splits},
         "dropped": tally.dropped(),
-        "classes": {head.name: head.classes for head in done._heads if not head.regression},
+        "classes": {head.name: head.classes for head in plan.heads if not head.regression},
         "shards": {shard.name: shard.rows for shard in shards},
     }
     # The saved declaration is for inference, so it leaves these out.
-    augmentations = [step_to_json(step, lambda user_step: user_step.name) for step in done._spec.augmentations]
+    augmentations = [step_to_json(step, lambda user_step: user_step.name) for step in plan.spec.augmentations]
     record = {"written_by": f"that_nlp_library {__version__}", "augmentations": augmentations, **summary}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / RECORD).write_text(json.dumps(record, indent=1, ensure_ascii=False, default=repr), encoding="utf-8")
-        done.save(folder, data=False)
-        summary["report"] = _write_report(done, folder)
+        write_saved(replace(saved, plan=plan.for_inference()), folder)
+        summary["report"] = _write_report(cover, folder)
         draft.copy_in(folder)
-    warn_of_incomplete(tally)
+    plan.task.warn()
+    warn_of_counts(plan.task, tally)
     return summary
 
 # %% ../../../nbs/core/prepare/prepare.ipynb #0bc4d405
-def folder_for(controller: Controller, out: Any, overwrite: bool, filesystem: Any = None) -> OutFolder:
-    "The output folder, checked against the controller's files."
-    inputs = chain.from_iterable(reader.paths for reader in files_of(controller).values())
+def folder_for(rows: Rows, out: Any, overwrite: bool, filesystem: Any = None) -> OutFolder:
+    "The output folder, checked against the input files."
+    inputs = chain.from_iterable(reader.paths for reader in files_of(rows.sources).values())
     return OutFolder(out, overwrite, inputs, filesystem)
 
 
 def prepare_streaming(
-    controller: Controller, encoder: Encoder, out: OutFolder, start: Callable[[], AbstractContextManager[Engine]]
+    rows: Rows, encoder: Encoder, out: OutFolder, start: Callable[[], AbstractContextManager[Engine]]
 ) -> dict[str, Any]:
     "Fill `out` piece by piece, on the engine that `start` gives."
-    refuse_unstreamable(controller._spec, controller._sources)
-    done = TextDataControllerStreaming.__new__(TextDataControllerStreaming)
-    done._set_up(
-        controller._spec, controller.batch_size, controller.num_proc, controller.verbose, controller._read_options
-    )
-    done._given_sources = controller._sources
+    refuse_unstreamable(rows.spec, rows.sources)
     with out.writing() as draft:
         with start() as engine:
-            passes = Passes(controller, engine)
+            passes = Passes(rows, engine)
             passes.survey()
-            shards, tally = passes.write(encoder, draft)
-        done._selection, done._known_heads = passes.selection, passes.selection.heads
-        done._publish(encoder, False, None, False)
-        return _describe(done, shards, tally, draft)
+            plan = Plan(rows.spec, passes.selection.heads, encoder)
+            shards, tally = passes.write(plan, draft)
+        # The report is a small job, and a fork beside Ray's threads could hang.
+        feeds = {
+            split: StreamFeed(passes.selection, rows.stage(split, plan), 1, 1) for split in passes.selection.origins
+        }
+        cover = partial(cover_stream, plan, passes.selection, feeds, replace(rows.pace, num_proc=1), None)
+        return _describe(Saved(plan, rows.settings), shards, tally, cover, draft)
 
 
-def prepare_eagerly(controller: TextDataController, encoder: Encoder, out: OutFolder) -> dict[str, Any]:
+def prepare_eagerly(rows: MemoryRows, encoder: Encoder, out: OutFolder) -> dict[str, Any]:
     "Fill `out` from all rows at once."
     with out.writing() as draft:
-        done = copy(controller)
-        run = done._select()
-        for head in run.heads:
-            head.warn_of_twins()
-        shards = write_eagerly(done, run, encoder, draft)
-        done._publish(run, encoder)
-        return _describe(done, shards, run.tally, draft)
+        run = rows.compute(encoder, shuffle_trn=False)
+        plan = Plan(rows.spec, run.heads, encoder)
+        cover = partial(cover_run, plan, run, rows.pace, None)
+        return _describe(Saved(plan, rows.settings), write_run_shards(run, draft), run.tally, cover, draft)

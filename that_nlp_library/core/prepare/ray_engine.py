@@ -24,6 +24,7 @@ import pyarrow as pa
 from ..base.workers import WorkerDied, _failure, _message
 from ..read.pieces import Cutter
 
+# %% ../../../nbs/core/prepare/ray_engine.ipynb #60620a4e
 if TYPE_CHECKING:
     from that_nlp_library.core.prepare.piece_jobs import Job
 
@@ -114,7 +115,7 @@ class _Worker:
                 if self.job is None:
                     self.job = pickle.loads(self.fetch())
                 piece = _opened(message.as_buffer())
-                yield _row(_message((True, (piece.key, len(piece.table), self.job(piece)))))
+                yield _row(_message((True, (piece.key, len(piece), self.job(piece)))))
             except Exception as error:
                 yield _row(_failure(error))
 

@@ -5,81 +5,68 @@
 # %% auto #0
 __all__ = ['columns_from_raws', 'TestSets']
 
-# %% ../../../nbs/core/process/inference.ipynb #2ebf1e8f
+# %% ../../../nbs/core/process/inference.ipynb #a334b834
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
+from copy import copy
 from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 
-from ..base.arguments import listed
 from ..base.spool import as_dataset, dataset_like, spool
 from ..base.tally import Tally
+from ..base.workers import Pace
+from ..plan.plan import Plan
 from ..plan.spec import Spec
 from .run import finish
 from .text_stage import TextStage
 from ..read.read_options import ReadOptions
 from ..read.sources import open_source
-from ..select.screen import Screen
-from ..tasks.heads import Head
-from ..tokens.encoder import Encoder
+from ..select.selection import UNREADABLE, Selection
 
-# %% ../../../nbs/core/process/inference.ipynb #75cbd45e
+# %% ../../../nbs/core/process/inference.ipynb #3f9632bd
 def columns_from_raws(content: Any, spec: Spec) -> dict[str, list[Any]]:
-    "A dict of columns from a string, a list of strings, or a dict of values or lists."
+    "A dict of columns from one input, a list of inputs, or a dict of either. Plain inputs get empty metadata."
+    columns = spec.task.from_raws(content)
     if isinstance(content, Mapping):
-        several = {
-            name for name, value in content.items() if isinstance(value, Iterable) and not isinstance(value, str)
-        }
-        lists = several if spec.main_text in several else ()  # beside a single text, a list is its multi-label
-        return {name: list(value) if name in lists else [value] for name, value in content.items()}
-    if spec.text_pair is not None:
-        raise ValueError(f"This controller takes pairs. Pass a dict with the keys {spec.texts}.")
-    texts = [None] if content is None else list(listed(content))
-    return dict.fromkeys(spec.metadatas, [None] * len(texts)) | {spec.main_text: texts}
+        return columns
+    return dict.fromkeys(spec.metadatas, [None] * len(columns[spec.task.inputs[0]])) | columns
 
 # %% ../../../nbs/core/process/inference.ipynb #2ccd6f6a
 class TestSets:
-    "Prepares test sets for one finished declaration."
+    "Prepares test sets for one plan."
 
     __test__ = False  # pytest would collect it
 
-    def __init__(self, spec: Spec, heads: list[Head], encoder: Encoder | None, options: ReadOptions) -> None:
-        self.spec, self.heads, self.options = spec, heads, options
-        self.stage = TextStage(spec, heads, encoder, "test")
-        self.stage.packs = False
+    def __init__(self, plan: Plan, options: ReadOptions) -> None:
+        self.plan, self.options = plan, options
+        self._stage = TextStage(plan, "test")
+        self._stage.packs = False
         self._template: Dataset | None = None
 
-    def is_for(self, heads: list[Head], encoder: Encoder | None) -> bool:
-        return heads is self.heads and encoder is self.stage.encoder
+    def selected(self, inp: Any, filtering: bool) -> tuple[pa.Table, TextStage]:
+        "The rows of `inp`, and the stage that finishes them."
+        spec, tally = self.plan.spec, Tally()
+        source = open_source(inp, spec.columns("test", filtering), self.options)
+        selection = Selection(spec, {"test": source}, self.plan.heads, filtering, keep_textless=True)
+        tables = selection.stream("test", tally)
+        first = list(islice(tables, 2)) or [selection.schema("test").empty_table()]
+        selected = first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
+        if skipped := {why.removeprefix(UNREADABLE): n for why, n in tally.dropped().items() if UNREADABLE in why}:
+            warnings.warn(f"Skipped unreadable rows of {source.name}: {skipped}.", stacklevel=2)
+        self._stage.layout(selected.schema)
+        stage = copy(self._stage)
+        stage.source_name = source.name
+        return selected, stage
 
-    def selected(self, inp: Any, filtering: bool) -> pa.Table:
-        "The rows of `inp`, ready for the text stage."
-        source = open_source(inp, self.spec.columns("test", filtering), self.options)
-        screen = Screen(self.spec, self.heads, source, "test", filtering=filtering, keep_textless=True)
-        self.stage.source_name = source.name
-        skipped: Counter[str] = Counter()
-
-        def screened() -> Iterator[pa.Table]:
-            first_row = 0
-            for table in source.tables(skipped):
-                yield screen(table, first_row, Tally())
-                first_row += len(table)
-            if skipped:
-                warnings.warn(f"Skipped unreadable rows of {source.name}: {dict(skipped)}.", stacklevel=2)
-
-        tables = screened()
-        first = list(islice(tables, 2)) or [screen.nothing()]
-        return first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
-
-    def prepare(self, inp: Any, filtering: bool, batch_size: int, num_proc: int | None, verbose: bool) -> Dataset:
-        selected = self.selected(inp, filtering)
-        if not 0 < len(selected) <= batch_size:
-            return as_dataset(finish(self.stage, selected, batch_size, num_proc, Tally(), verbose))
-        table, _ = self.stage(selected)
-        if self._template is None or not self._template.data.schema.equals(table.schema, check_metadata=True):
-            self._template = as_dataset(table.schema.empty_table())
-        return dataset_like(self._template, table)
+    def prepare(self, inp: Any, filtering: bool, pace: Pace) -> Dataset:
+        "The finished rows of `inp`."
+        selected, stage = self.selected(inp, filtering)
+        if not 0 < len(selected) <= pace.batch_size:
+            return as_dataset(finish(stage, selected, pace, Tally()))
+        (table, _), template = stage(selected), self._template
+        if template is None or not template.data.schema.equals(table.schema, check_metadata=True):
+            template = self._template = as_dataset(table.schema.empty_table())
+        return dataset_like(template, table)

@@ -20,13 +20,16 @@ import pyarrow as pa
 from ..base.spool import map_table, spool, write_tables
 from ..base.tables import rechunk
 from ..base.tally import Tally, with_progress
+from ..base.workers import Pace
 from .text_stage import TextStage
 from ..tasks.heads import Head
 
 # %% ../../../nbs/core/process/run.ipynb #800280dc
 @dataclass
 class Run:
-    heads: list[Head]
+    "The classes, the selected and the finished rows of each split, and the counts."
+
+    heads: tuple[Head, ...]
     selected: dict[str, pa.Table]
     tables: dict[str, pa.Table] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
@@ -37,14 +40,12 @@ class Run:
         return f"Rows: {kept}. Dropped: {dropped or 'none'}."
 
 
-def finish(
-    stage: TextStage, selected: pa.Table, batch_size: int, num_proc: int | None, tally: Tally, verbose: bool
-) -> pa.Table:
+def finish(stage: TextStage, selected: pa.Table, pace: Pace, tally: Tally) -> pa.Table:
     "All of `selected` through `stage`, memory-mapped."
     schema = stage.result_features(selected.schema).arrow_schema
-    with closing(stage.run(rechunk([selected], batch_size), num_proc, tally)) as tables:
-        shown = with_progress(tables, f"Processing {stage.split}", verbose, len(selected))
-        return spool(stage.packed(shown) if stage.packs else shown, schema)
+    with closing(stage.run(rechunk([selected], pace.batch_size), pace.num_proc, tally)) as tables:
+        shown = with_progress(tables, f"Processing {stage.split}", pace.verbose, len(selected))
+        return spool(stage.regrouped(shown), schema)
 
 # %% ../../../nbs/core/process/run.ipynb #4015ff49
 def write_run(run: Run, folder: Path) -> None:
@@ -63,7 +64,7 @@ def write_run(run: Run, folder: Path) -> None:
 def read_run(folder: Path) -> Run:
     "The run in `folder`, memory-mapped."
     facts = json.loads((folder / "run.json").read_text(encoding="utf-8"))
-    run = Run([Head(**head) for head in facts["heads"]], {}, {}, Tally.from_json(facts["tally"]))
+    run = Run(tuple(Head(**head) for head in facts["heads"]), {}, {}, Tally.from_json(facts["tally"]))
     for name, size in facts["sizes"].items():
         path = folder / Path(name).name
         if path.stat().st_size != size:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['regular_end', 'text_cells', 'CsvReader']
 
-# %% ../../../nbs/core/read/csv_reader.ipynb #d13e5fc4
+# %% ../../../nbs/core/read/csv_reader.ipynb #5246f511
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing

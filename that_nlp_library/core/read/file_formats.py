@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextReader', 'ParquetReader', 'WorkbookReader', 'open_reader']
 
-# %% ../../../nbs/core/read/file_formats.ipynb #fcd25f30
+# %% ../../../nbs/core/read/file_formats.ipynb #c6dae076
 import datetime
 import json
 import warnings

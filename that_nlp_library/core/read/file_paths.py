@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Paths', 'file_name', 'compression_of', 'format_of', 'expand_paths', 'open_stored', 'content_digest']
 
-# %% ../../../nbs/core/read/file_paths.ipynb #3988867a
+# %% ../../../nbs/core/read/file_paths.ipynb #10419d3a
 import glob
 import os
 import re

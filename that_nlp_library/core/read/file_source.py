@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FileSource']
 
-# %% ../../../nbs/core/read/file_source.ipynb #16a14760
+# %% ../../../nbs/core/read/file_source.ipynb #b046470a
 import heapq
 import json
 import math

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JsonReader']
 
-# %% ../../../nbs/core/read/json_reader.ipynb #8c6cae0f
+# %% ../../../nbs/core/read/json_reader.ipynb #5195bce5
 import json
 import re
 from collections import Counter

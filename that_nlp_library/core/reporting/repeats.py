@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['repeat_tables', 'near_copy_table']
 
-# %% ../../../nbs/core/reporting/repeats.ipynb #944ac2ff
+# %% ../../../nbs/core/reporting/repeats.ipynb #217ee6fc
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -16,13 +16,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ..base.columns import COPY, ROW
 from ..base.spool import Gatherer
-from ..base.tables import BLOCK_ROWS
+from ..base.tables import BLOCK_ROWS, strings_of
 from ..plan.spec import Spec
 from ..select.near_copies import NearCopies, similarity
-from ..select.screen import COPY, ROW, label_column
 from ..select.split import hash_texts
-from ..tasks.heads import Head
+from ..tasks.heads import Head, label_column
 
 # %% ../../../nbs/core/reporting/repeats.ipynb #8a0afcec
 def _source_rows(table: pa.Table) -> Iterator[pa.Table]:
@@ -32,7 +32,7 @@ def _source_rows(table: pa.Table) -> Iterator[pa.Table]:
 
 
 def _texts(spec: Spec, table: pa.Table) -> list[list[str]]:
-    return [table[column].fill_null("").to_pylist() for column in spec.texts]
+    return list(map(strings_of, spec.task.texts(table)))
 
 # %% ../../../nbs/core/reporting/repeats.ipynb #d3a2536e
 def _groups(spec: Spec, selected: Mapping[str, pa.Table]) -> Iterator[list[dict[str, Any]]]:
@@ -64,7 +64,7 @@ def repeat_tables(
     "The texts that repeat, and those among them whose labels differ; the most frequent first."
     repeats, conflicts = [], []
     for group in sorted(_groups(spec, selected), key=lambda rows: (-len(rows), rows[0][ROW])):
-        texts = [group[0][column] or "" for column in spec.texts]
+        texts = [group[0][column] or "" for column in spec.task.inputs]
         places: dict[str, list[int]] = {}
         for row in group:
             places.setdefault(row["__split"], []).append(row[ROW])
@@ -74,7 +74,7 @@ def repeat_tables(
             values = Counter(_label_name(head, value) for value in given if value is not None)
             if len(values) > 1:
                 conflicts.append([*texts, len(group), head.name, dict(values.most_common()), places])
-    names = ["text", "text_pair"][: len(spec.texts)]
+    names = ["text", "text_pair"][: len(spec.task.inputs)]
     return (
         pd.DataFrame(repeats, columns=[*names, "copies", "rows"]),
         pd.DataFrame(conflicts, columns=[*names, "copies", "label", "counts", "rows"]),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report', 'make_report']
 
-# %% ../../../nbs/core/reporting/report.ipynb #ec532709
+# %% ../../../nbs/core/reporting/report.ipynb #fee5c57c
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +15,6 @@ from typing import Any
 
 import pandas as pd
 
-from ..base.arguments import positive
 from . import findings
 from .highlight import highlight_edits
 from .length_plot import length_plot
@@ -35,7 +34,7 @@ from that_nlp_library.core.reporting.page import (
     visible,
 )
 from .repeats import near_copy_table, repeat_tables
-from .report_rows import cover
+from .report_rows import Coverage
 from .report_tables import class_table, step_table, target_table, token_tables
 
 # %% ../../../nbs/core/reporting/report.ipynb #197bca66
@@ -175,10 +174,9 @@ class Report(Page):
         return file
 
 # %% ../../../nbs/core/reporting/report.ipynb #426d9958
-def make_report(controller: Any, max_rows: int | None = None) -> Report:
-    "The report on `controller`, which is left as it was."
-    covered = cover(controller, None if max_rows is None else positive("max_rows", max_rows))
-    spec, heads, encoder, selected = controller._spec, controller._heads, controller._encoder, covered.selected
+def make_report(covered: Coverage) -> Report:
+    "The report on the rows of `covered`."
+    spec, heads, encoder, selected = covered.plan.spec, covered.plan.heads, covered.plan.encoder, covered.selected
     limit, notes = encoder and encoder.limit, covered.notes
     if spec.upsampling:
         notes.append("Upsampled copies count as train rows, but not as repeats.")
@@ -192,9 +190,9 @@ def make_report(controller: Any, max_rows: int | None = None) -> Report:
     found = [
         *findings.of_steps(steps),
         *findings.of_classes(classes),
-        *findings.of_tokens(tokens, limit, getattr(controller.tokenizer, "model_max_length", float("inf"))),
+        *findings.of_tokens(tokens, limit, getattr(encoder and encoder.tokenizer, "model_max_length", float("inf"))),
         *findings.of_repeats(repeats, conflicts, near_copies),
     ]
-    title = f"Data report: {' and '.join(spec.texts)}"
+    title = f"Data report: {' and '.join(spec.task.inputs)}"
     tables = steps, classes, target_table(heads, selected), tokens, lengths, repeats, conflicts, near_copies
     return Report(title, notes, found, covered.rows, limit, {"train", "validation"} <= selected.keys(), *tables)

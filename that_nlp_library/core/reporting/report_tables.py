@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['step_table', 'class_table', 'target_table', 'unlimited', 'token_tables']
 
-# %% ../../../nbs/core/reporting/report_tables.ipynb #fd33ed8a
+# %% ../../../nbs/core/reporting/report_tables.ipynb #a024dcb8
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,8 +15,7 @@ import pyarrow as pa
 
 from ..base.tables import rechunk
 from ..base.tally import Tally
-from ..select.screen import label_column
-from ..tasks.heads import Head
+from ..tasks.heads import Head, label_column
 from ..tokens.encoder import Encoder, TokenOptions, make_encoder
 
 # %% ../../../nbs/core/reporting/report_tables.ipynb #459353b4

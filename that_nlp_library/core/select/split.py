@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['canonical', 'hash_strings', 'hash_texts', 'needs_all_rows', 'by_threshold', 'by_rank']
 
-# %% ../../../nbs/core/select/split.ipynb #178766f6
+# %% ../../../nbs/core/select/split.ipynb #00dc1b23
 from typing import Any
 
 import numpy as np

@@ -5,114 +5,33 @@
 # %% auto #0
 __all__ = ['FORMAT', 'MANIFEST', 'Saved', 'write_saved', 'read_saved']
 
-# %% ../../../nbs/core/storage/saving.ipynb #de4a4eac
+# %% ../../../nbs/core/storage/saving.ipynb #84bd2f28
 import json
 import os
-import pickle
 import re
 import shutil
-import sys
 import uuid
 import warnings
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import xxhash
 
 from ... import __version__
-from ..base.user_functions import UserFunction, name_of
-from ..plan.spec import HeadSpec, Spec
+from ..plan.plan import Plan, encoder_for
+from ..plan.spec import TRAIN_ONLY
 from ..process.run import Run, flush_to_disk, read_run, remove_abandoned, write_run
+from .spec_json import CodeFiles, spec_from_json, spec_of_format_1, spec_to_json
 from ..tasks.heads import Head, tidy
-from ..text_steps.step import UserStep, as_step, step_from_json, step_to_json
-from ..tokens.encoder import Encoder, TokenOptions, make_encoder
 from ..tokens.engines import borrowed
 from ..tokens.fast_path import HARD_STRINGS
 
-# %% ../../../nbs/core/storage/saving.ipynb #62a5925a
-FORMAT = 1
+# %% ../../../nbs/core/storage/saving.ipynb #68f1bda7
+FORMAT = 2
 MANIFEST = "controller.json"
 _PARTS = re.compile(r"parts-[0-9a-f]{12}")
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-class _Code:
-    def __init__(self, parts: Path, trusted: bool = False) -> None:
-        self.parts, self.trusted, self.count = parts, trusted, 0
-
-    def write(self, value: Any) -> dict[str, Any]:
-        value = value.function.fn if isinstance(value, UserStep) else value
-        try:
-            data = cloudpickle.dumps(value)
-        except Exception as error:
-            raise TypeError(f"{name_of(value)} cannot be saved, because it cannot be pickled: {error}") from error
-        self.count += 1
-        (self.parts / f"code-{self.count}.pkl").write_bytes(data)
-        return {"name": name_of(value), "number": self.count, "python": _PYTHON}
-
-    def read(self, entry: dict[str, Any]) -> Any:
-        if not self.trusted:
-            raise ValueError(
-                f"{self.parts.parent} holds Python code ({entry['name']}), and loading it runs that code. If you "
-                "trust whoever saved it, pass trust_code=True."
-            )
-        data = (self.parts / f"code-{int(entry['number'])}.pkl").read_bytes()
-        if entry["python"] != _PYTHON and b"_make_function" in data:
-            raise ValueError(
-                f"{entry['name']} was saved as Python {entry['python']} bytecode, which Python {_PYTHON} cannot run. "
-                f"Load it with Python {entry['python']}. A function imported from a module loads with any version."
-            )
-        return pickle.loads(data)
-
-# %% ../../../nbs/core/storage/saving.ipynb #39a7fa94
-# Filters and label transformations that are stored by name, as built-in steps are.
-_BY_NAME: dict[str, Any] = {fn.__name__: fn for fn in (bool, int, float, str, len, round)}
-_BY_NAME |= {f"str.{name}": method for name, method in vars(str).items() if not name.startswith("_")}
-
-
-def _spec_to_json(spec: Spec, code: _Code) -> dict[str, Any]:
-    def function(user: UserFunction | None) -> dict[str, Any] | None:
-        if user is None:
-            return None
-        if name := next((name for name, fn in _BY_NAME.items() if fn is user.fn), None):
-            return {"name": user.name, "builtin": name}
-        return {"name": user.name, "code": code.write(user.fn)}
-
-    data = {item.name: getattr(spec, item.name) for item in fields(spec)}
-    data["heads"] = [
-        vars(head) | {"classes": head.classes and tidy(head.classes), "transform": function(head.transform)}
-        for head in spec.heads
-    ]
-    for name in ("filters", "upsampling"):
-        data[name] = [[column, function(user)] for column, user in data[name]]
-    for name in ("transformations", "augmentations"):
-        data[name] = [step_to_json(step, code.write) for step in data[name]]
-    return data
-
-
-def _spec_from_json(data: dict[str, Any], code: _Code) -> Spec:
-    def function(entry: dict[str, Any] | None) -> UserFunction | None:
-        if entry is None:
-            return None
-        fn = code.read(entry["code"]) if "code" in entry else _BY_NAME[entry["builtin"]]
-        return UserFunction(fn, entry["name"])
-
-    data = dict(data)
-    data["heads"] = [
-        HeadSpec(
-            head["name"], head["regression"], head["classes"] and tuple(head["classes"]), function(head["transform"])
-        )
-        for head in data["heads"]
-    ]
-    for name in ("filters", "upsampling"):
-        data[name] = [(column, function(entry)) for column, entry in data[name]]
-    for name in ("transformations", "augmentations"):
-        data[name] = [as_step(step_from_json(step, code.read), draws=name == "augmentations") for step in data[name]]
-    frozen: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
-    return Spec(**frozen)
 
 # %% ../../../nbs/core/storage/saving.ipynb #64ed11e4
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length", "model_input_names", "split_special_tokens")
@@ -123,7 +42,7 @@ def _ids_hash(tokenizer: Any) -> str:
         return xxhash.xxh3_64_hexdigest(repr(tokenizer(HARD_STRINGS, verbose=False)["input_ids"]).encode())
 
 
-def _write_tokenizer(tokenizer: Any, code: _Code) -> dict[str, Any]:
+def _write_tokenizer(tokenizer: Any, code: CodeFiles) -> dict[str, Any]:
     if hasattr(tokenizer, "encode_flat"):
         return {"words": tokenizer.to_json(code.write)}
     if not type(tokenizer).__module__.startswith("transformers."):
@@ -132,7 +51,7 @@ def _write_tokenizer(tokenizer: Any, code: _Code) -> dict[str, Any]:
     return {"settings": {name: getattr(tokenizer, name) for name in _SETTINGS}, "ids_hash": _ids_hash(tokenizer)}
 
 
-def _read_tokenizer(entry: dict[str, Any], code: _Code) -> Any:
+def _read_tokenizer(entry: dict[str, Any], code: CodeFiles) -> Any:
     if "code" in entry:
         return code.read(entry["code"])
     if "words" in entry:
@@ -153,15 +72,10 @@ def _read_tokenizer(entry: dict[str, Any], code: _Code) -> Any:
 class Saved:
     "What a controller stores."
 
-    spec: Spec
-    heads: list[Head]
-    encoder: Encoder | None
+    plan: Plan
     settings: dict[str, Any] = field(default_factory=dict)  # batch_size, num_proc, verbose and read_options
     run: Run | None = None
     stream: dict[str, Any] | None = None  # a streaming controller's paths and options
-
-    def for_inference(self) -> "Saved":
-        return replace(self, spec=replace(self.spec, augmentations=(), upsampling=()), run=None, stream=None)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -169,7 +83,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} has no {MANIFEST}, so it is not a saved controller.")
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        newer = manifest["format"] != FORMAT
+        newer = manifest["format"] not in range(1, FORMAT + 1)
         if not newer and not _PARTS.fullmatch(manifest["parts"]):
             raise ValueError("it names no subfolder")
     except (ValueError, KeyError, TypeError) as error:
@@ -183,14 +97,14 @@ def write_saved(saved: Saved, folder: Path) -> None:
     "Save into `folder`, replacing an earlier save there and touching nothing else."
     parts = folder / f"parts-{uuid.uuid4().hex[:12]}"
     parts.mkdir(parents=True)
-    code, encoder, earlier = _Code(parts), saved.encoder, None
+    code, encoder, earlier = CodeFiles(parts), saved.plan.encoder, None
     try:
         manifest = {
             "format": FORMAT,
             "written_by": __version__,
             "parts": parts.name,
-            "spec": _spec_to_json(saved.spec, code),
-            "heads": [head.to_json() for head in saved.heads],
+            "spec": spec_to_json(saved.plan.spec, code),
+            "heads": [head.to_json() for head in saved.plan.heads],
             "tokenizer": encoder and _write_tokenizer(encoder.tokenizer, code),
             "token_options": encoder and asdict(encoder.options),
             "settings": saved.settings,
@@ -215,14 +129,14 @@ def write_saved(saved: Saved, folder: Path) -> None:
 
 
 def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
-    "What `write_saved` wrote. Without `data`, only what inference needs."
+    "What `write_saved` wrote, in any format. Without `data`, only what inference needs."
     manifest = _manifest(folder)
-    code = _Code(folder / manifest["parts"], trust_code)
-    spec = _spec_from_json(manifest["spec"] | ({} if data else {"augmentations": [], "upsampling": []}), code)
-    saved = Saved(spec, [Head(**head) for head in manifest["heads"]], None, manifest["settings"])
+    code, encoder = CodeFiles(folder / manifest["parts"], trust_code), None
+    declared = spec_of_format_1(manifest["spec"]) if manifest["format"] == 1 else manifest["spec"]
+    spec = spec_from_json({name: value for name, value in declared.items() if data or name not in TRAIN_ONLY}, code)
     if manifest["tokenizer"]:
-        tokenizer = _read_tokenizer(manifest["tokenizer"], code)
-        saved.encoder = make_encoder(tokenizer, TokenOptions(**manifest["token_options"]), spec.text_pair is not None)
+        encoder = encoder_for(spec, _read_tokenizer(manifest["tokenizer"], code), **manifest["token_options"])
+    saved = Saved(Plan(spec, tuple(Head(**head) for head in manifest["heads"]), encoder), manifest["settings"])
     if data:
         saved.run, saved.stream = read_run(code.parts / "data") if manifest["data"] else None, manifest["stream"]
     return saved

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_weights', 'decode']
 
-# %% ../../../nbs/core/tasks/predictions.ipynb #88854960
+# %% ../../../nbs/core/tasks/predictions.ipynb #2b5d2a77
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..select.screen import label_column
-from .heads import Head
+from .heads import Head, label_column
 
 # %% ../../../nbs/core/tasks/predictions.ipynb #74507807
 def class_weights(heads: Sequence[Head], selected: Iterable[pa.Table]) -> list[NDArray[np.float32] | None]:

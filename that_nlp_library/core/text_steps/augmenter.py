@@ -6,7 +6,7 @@
 __all__ = ['rate', 'count', 'strings', 'call_alone', 'apply_to_rows', 'Augmenter', 'Choice', 'below', 'share_of', 'sample',
            'Selection', 'word_augmenter']
 
-# %% ../../../nbs/core/text_steps/augmenter.ipynb #3ed954c3
+# %% ../../../nbs/core/text_steps/augmenter.ipynb #00cba437
 import operator
 import zlib
 from collections.abc import Callable, Collection, Iterable

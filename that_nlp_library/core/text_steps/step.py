@@ -6,7 +6,7 @@
 __all__ = ['BUILTINS', 'Step', 'running_user_code', 'fresh_seed', 'UserStep', 'builtin_factory', 'runs_as', 'builtin_function',
            'per_text', 'as_step', 'step_to_json', 'make_builtin', 'step_from_json']
 
-# %% ../../../nbs/core/text_steps/step.ipynb #e9819c7a
+# %% ../../../nbs/core/text_steps/step.ipynb #20c1dabd
 import inspect
 import random
 import secrets

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Engine', 'borrowed', 'BytePairEngine', 'WordEngine', 'propose_engine']
 
-# %% ../../../nbs/core/tokens/engines.ipynb #f3d76717
+# %% ../../../nbs/core/tokens/engines.ipynb #12e5477c
 import json
 from array import array
 from collections.abc import Callable, Iterator

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WordTokenizer']
 
-# %% ../../../nbs/core/tokens/word_tokenizer.ipynb #0e6f0527
+# %% ../../../nbs/core/tokens/word_tokenizer.ipynb #ddf31e25
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
