@@ -339,7 +339,7 @@ def test_a_state_from_another_order_is_refused(tdc):
     for options in ({"shuffle": False}, {"group_by_length": True}):
         with pytest.raises(ValueError, match="shuffle=True and group_by_length=False"):
             tdc.dataloader(**options).load_state_dict(state)
-    for broken in ({}, json.dumps(state), state | {"format": 2}, state | {"seen": -1}, state | {"epoch": "1"}):
+    for broken in ({}, json.dumps(state), state | {"format": 3}, state | {"seen": -1}, state | {"epoch": "1"}):
         with pytest.raises(ValueError, match="not the state_dict"):
             tdc.dataloader().load_state_dict(broken)
 

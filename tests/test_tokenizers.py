@@ -2,19 +2,27 @@
 
 import copy
 import csv
+import pickle
 import random
+import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
 from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer, ByT5Tokenizer, RobertaTokenizer
 
+from that_nlp_library import TextDataController
+from that_nlp_library.core.base.tally import Tally
+from that_nlp_library.core.base.user_functions import StepError
+from that_nlp_library.core.tokens import fast_path, loading
 from that_nlp_library.core.tokens.encoder import TokenOptions, make_encoder
 from that_nlp_library.core.tokens.engines import BytePairEngine, WordEngine
 
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
 NAMES = [ROBERTA, "openai-community/gpt2", BERT, "google-bert/bert-base-cased"]
-NAMES += ["FacebookAI/xlm-roberta-base", "google-t5/t5-small"]
+SMOL, MODERN = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
+NAMES += ["FacebookAI/xlm-roberta-base", "google-t5/t5-small", SMOL, MODERN]
 PIECES = [*" " * 12, "  ", "\t", "\n", "\r\n", "\u00a0", "\u3000", "\u2028", "\u200b", "\u200d", "\x00", "\x1f", "\x85"]
 PIECES += ["'s", "'LL", "n't", "'", "’", "<s>", "</s>", "<mask>", "[MASK]", "[unk]", "<|endoftext|>", "<extra_id_3>"]
 PIECES += [
@@ -53,6 +61,7 @@ PIECES += [
     "unbelievably",
     "x" * 101,
 ]
+PIECES += ["<|im_start|>", "<|im_end|>", "\u0338", "\x04", "    ", "|||EMAIL_ADDRESS|||", "[SEP]", "12345"]
 PIECES += ["maxi", "Maxi", "[NEW]", "true to size"]
 
 
@@ -138,3 +147,125 @@ def test_emptying_a_cache_changes_no_id(load_tokenizer, monkeypatch):
         assert first == second
     engine(["one"])
     assert list(engine.known) == ["one"]
+
+
+MARKS = [
+    *"   \n\u200c\u200d\u064e\u0301\u0323\u0e33\u093f\u0600\u0d4e\ufe0f\uff9e\u034f\u1100\u1161\u11a8ae\u0645",
+    "🏽",
+    "buy",
+]
+QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def mark_sequences(count):
+    rng = random.Random(1)
+    return ["".join(rng.choices(MARKS, k=rng.randrange(9))) for _ in range(count)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_sequences_of_marks_joiners_and_spaces(name, load_tokenizer):
+    assert assert_equal_ids(load_tokenizer(name), [mark_sequences(6000)], max_length=-1).engine is not None
+
+
+def shaped_like(family, load_tokenizer):
+    """SmolLM2's vocabulary behind the normalizer and the splitting of another family."""
+    from tokenizers import Regex, Tokenizer, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer.from_str(load_tokenizer(SMOL).backend_tokenizer.to_str())
+    if family == "digits":
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), backend.pre_tokenizer])
+    else:
+        pattern = QWEN if family == "qwen" else QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+        bytes_ = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), bytes_])
+        backend.normalizer = normalizers.NFC() if family == "qwen" else None
+        backend.model.ignore_merges = family == "llama3"
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize("family", ["qwen", "llama3", "digits"])
+def test_modern_shapes(family, load_tokenizer):
+    texts = hard_strings(3000) + mark_sequences(2000)
+    encoder = assert_equal_ids(shaped_like(family, load_tokenizer), [texts], max_length=-1)
+    assert isinstance(encoder.engine, BytePairEngine) or family == "digits"
+
+
+@pytest.mark.parametrize("name", [ROBERTA, MODERN, SMOL])
+def test_special_tokens_and_cut_pairs_stay_on_the_fast_path(name, load_tokenizer, monkeypatch):
+    tokenizer = load_tokenizer(name)
+    rng, mark = random.Random(0), tokenizer.all_special_tokens[0]
+    columns = [[f"a  {mark}" + " soft" * rng.randrange(30) for _ in range(400)] for _ in range(2)]
+    monkeypatch.setattr(fast_path, "by_backend", None)
+    for length in (20, 21):
+        assert_equal_ids(tokenizer, columns, max_length=length)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_offsets_cover_what_the_tokenizers_own_do(name, load_tokenizer):
+    tokenizer, texts = load_tokenizer(name), hard_strings(1500)
+    encoder = make_encoder(tokenizer, TokenOptions(), pair=False)
+    encoder.warm()
+    tokens = encoder.tokens(texts, offsets=True)
+    expected = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    starts, ends = (rows.to_arrow(pa.int32()).to_pylist() for rows in (tokens.starts, tokens.ends))
+    for text, theirs, *ours in zip(texts, expected, starts, ends, strict=True):
+        assert [text[a:b].strip() for a, b in zip(*ours, strict=True)] == [text[a:b].strip() for a, b in theirs]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_windows_equal_the_tokenizers_overflow(side):
+    tokenizer = AutoTokenizer.from_pretrained(BERT, truncation_side=side)
+    texts = [" ".join(map(str, range(size))) for size in range(40)]
+    for columns, truncation in (([texts], True), ([["which one"] * 40, texts], "only_second")):
+        options = {"max_length": 14, "stride": 3, "truncation": truncation}
+        expected = tokenizer(*columns, **options, return_overflowing_tokens=True)
+        outputs, rows = make_encoder(tokenizer, TokenOptions(**options), len(columns) > 1).encode(
+            columns, Tally().of("")
+        )
+        assert rows.tolist() == expected.pop("overflow_to_sample_mapping")
+        assert pa.table(outputs).to_pydict() == dict(expected)
+
+
+def test_a_pair_that_cannot_be_cut_is_an_error_with_any_tokenizer(load_tokenizer):
+    for tokenizer in (load_tokenizer(BERT), ByT5Tokenizer()):
+        rows = {"train": {"a": ["x", "y"], "b": ["z", "long " * 30]}}
+        tdc = TextDataController(rows, "a", text_pair="b", val_ratio=None, verbose=False)
+        with pytest.raises(StepError, match=r"row 1 .* Raise max_length"):
+            tdc.process_and_tokenize(tokenizer, 16, truncation="only_first")
+
+
+def test_an_engine_that_fails_to_load_says_so_once(roberta, monkeypatch):
+    monkeypatch.setattr(BytePairEngine, "_restart", lambda self: 1 / 0)
+    texts = [f"review {number} " * 20 for number in range(3000)]
+    tdc = TextDataController({"train": {"text": texts}}, "text", val_ratio=None, verbose=False, num_proc=1)
+    with pytest.warns(UserWarning, match="failed to load .ZeroDivisionError") as caught:
+        rows = tdc.process_and_tokenize(roberta, shuffle_trn=False)["train"]
+    assert len(caught) == 1 and rows[-1]["input_ids"] == roberta(texts[-1]).input_ids
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_shortcut_picks_the_class_of_autotokenizer(name, load_tokenizer):
+    import transformers
+
+    assert getattr(transformers, loading._known_class(name)) is type(load_tokenizer(name))
+
+
+def test_a_name_does_not_import_torch():
+    code = f"""import sys; from that_nlp_library import TextDataController
+TextDataController({{"train": {{"text": ["soft"]}}}}, "text", val_ratio=None).process_and_tokenize({MODERN!r})
+sys.exit("torch" in sys.modules)"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_every_corpus(load_tokenizer, real_data):
+    files = [path for path in sorted(real_data.rglob("*.*")) if path.is_file()]
+    texts = [line for path in files for line in path.read_text(encoding="utf-8")[:60_000].split("\n")]
+    for tokenizer in (load_tokenizer(MODERN), load_tokenizer(SMOL), shaped_like("qwen", load_tokenizer)):
+        assert_equal_ids(tokenizer, [texts], max_length=-1)
+
+
+def test_a_pickled_encoder_breaks_ties_as_its_tokenizer_does(load_tokenizer):
+    tokenizer, texts = load_tokenizer("google-t5/t5-small"), ["-" * size for size in range(40)]
+    encoder = pickle.loads(pickle.dumps(make_encoder(tokenizer, TokenOptions(), pair=False)))
+    assert encoder([texts]).to_pydict() == dict(tokenizer(texts))

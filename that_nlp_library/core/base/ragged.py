@@ -52,7 +52,8 @@ class Ragged:
 
     def to_bytes(self) -> pa.LargeBinaryArray:
         "Each row as one string of bytes. Arrow moves those whole, but lists one value at a time."
-        buffers = [None, pa.py_buffer(self.offsets.astype(np.int64) * self.values.itemsize), pa.py_buffer(self.values)]
+        values = np.ascontiguousarray(self.values)
+        buffers = [None, pa.py_buffer(self.offsets.astype(np.int64) * values.itemsize), pa.py_buffer(values)]
         return pa.Array.from_buffers(pa.large_binary(), len(self.offsets) - 1, buffers)
 
     @classmethod
@@ -60,7 +61,7 @@ class Ragged:
         "The inverse of `to_bytes`, for the fresh result of an Arrow kernel."
         _, offsets, values = rows.buffers()
         offsets = np.frombuffer(offsets, np.int64, len(rows) + 1) // np.dtype(kind).itemsize
-        return cls(np.frombuffer(values, kind, offsets[-1]), offsets)
+        return cls(np.frombuffer(values or b"", kind, offsets[-1]), offsets)
 
     @property
     def lengths(self) -> NDArray[Any]:
@@ -81,9 +82,10 @@ class Ragged:
 
     def replaced(self, rows: NDArray[Any], others: "Ragged") -> "Ragged":
         "With the rows of `others` in place of `rows`."
-        starts, lengths = self.offsets[:-1].copy(), self.lengths
-        starts[rows], lengths[rows] = len(self.values) + others.offsets[:-1], others.lengths
-        return Ragged(np.concatenate([self.values, others.values]), self.offsets).spans(starts, lengths)
+        count, others = len(self.lengths), others.with_values(others.values.astype(self.values.dtype, copy=False))
+        order = np.arange(count)
+        order[rows] = count + np.arange(len(rows))
+        return Ragged.from_bytes(pa.concat_arrays([self.to_bytes(), others.to_bytes()]).take(order), self.values.dtype)
 
     def truncated(self, limit: int | NDArray[Any], side: str) -> "Ragged":
         "At most `limit` values a row, cut on `side`."
@@ -98,6 +100,22 @@ class Ragged:
         missing = np.maximum(widths - self.lengths, 0)
         padding = Ragged(np.full(missing.sum(), fill, self.values.dtype), offsets_of(missing))
         return side_by_side([padding, self] if side == "left" else [self, padding])
+
+    def taken(self, rows: NDArray[Any]) -> "Ragged":
+        "The given rows, in that order."
+        return self.spans(self.offsets[rows], self.lengths[rows])
+
+    def rows_of(self, places: NDArray[Any]) -> NDArray[np.intp]:
+        "The row that holds each of these places in `values`."
+        return np.searchsorted(self.offsets, places, "right") - 1
+
+    def with_values(self, values: NDArray[Any]) -> "Ragged":
+        "Rows of the same lengths that hold `values`."
+        return Ragged(values, self.offsets)
+
+    def sums(self) -> NDArray[np.int64]:
+        "The sum of each row."
+        return np.diff(offsets_of(self.values)[self.offsets])
 
 # %% ../../../nbs/core/base/ragged.ipynb #ddd1fe46
 def side_by_side(parts: Sequence[Ragged]) -> Ragged:

@@ -43,7 +43,8 @@ def naming_rows(rows: Sequence[int] | Any, texts: Callable[[int], Any], source: 
         yield
     except RowFailure as failure:
         cause, text = failure.__cause__, texts(failure.position)
-        given = "" if isinstance(failure.value, str) and failure.value == text else f" It got {excerpt(failure.value)}."
+        is_text = isinstance(failure.value, str) and failure.value == text
+        given = "" if is_text or failure.name == "the tokenizer" else f" It got {excerpt(failure.value)}."
         raise StepError(
             f"{failure.name} failed on row {rows[failure.position]} of {source} (counting from 0) with "
             f"{type(cause).__name__}: {cause}. The row's text is {excerpt(text)}.{given}"

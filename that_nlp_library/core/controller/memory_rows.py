@@ -56,7 +56,7 @@ class MemoryRows(Rows):
 
     def process(self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None) -> DatasetDict:
         "`compute` through the cache, with its warnings and its summary."
-        trn_size, tokens = share_or_count("trn_size", trn_size), encoder and (encoder.tokenizer, encoder.options)
+        trn_size, tokens = share_or_count("trn_size", trn_size), encoder and encoder.identity
         declaration = self.spec, tokens, bool(shuffle_trn), trn_size, self.pace.batch_size, self.keep_textless
         run = cached(declaration, self.sources, lambda: self.compute(encoder, shuffle_trn, trn_size))
         self.publish(run, encoder)
@@ -71,7 +71,7 @@ class MemoryRows(Rows):
         before, task = self.run, self.plan.task.on_finished_rows()
         if not self.ddict or any(self.spec.task.inputs[0] not in t.column_names for t in before.tables.values()):
             raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
-        earlier = [count for count in before.tally.to_json() if count[1] != TOKENIZATION]
+        earlier = [count for count in before.tally.to_json() if len(count) > 3 and count[1] != TOKENIZATION]
         run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier))
         for split, table in before.tables.items():
             if split == "train" and trn_size is not None:

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from ..base.spool import map_table, spool, write_tables
 from ..base.tables import rechunk
-from ..base.tally import Tally, with_progress
+from ..base.tally import ENGINE, Tally, with_progress
 from ..base.workers import Pace
 from .text_stage import TextStage
 from ..tasks.heads import Head
@@ -37,7 +37,8 @@ class Run:
     def summary(self) -> str:
         kept = ", ".join(f"{len(table):,} {split}" for split, table in self.tables.items())
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.tally.dropped().items())
-        return f"Rows: {kept}. Dropped: {dropped or 'none'}."
+        engines = "".join(f" {what[0].upper()}{what[1:]}." for what in self.tally.noted() if what.startswith(ENGINE))
+        return f"Rows: {kept}. Dropped: {dropped or 'none'}.{engines}"
 
 
 def finish(stage: TextStage, selected: pa.Table, pace: Pace, tally: Tally) -> pa.Table:

@@ -9,7 +9,6 @@ __all__ = ['RAW_TEXT', 'TOKENIZATION', 'TextStage']
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from copy import copy
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -20,7 +19,7 @@ from datasets import Features, Value
 from ..base.columns import COPY, ROW
 from ..base.randomness import derive, make_keys
 from ..base.tables import strings_of
-from ..base.tally import Tally
+from ..base.tally import ENGINE, Tally
 from ..base.user_functions import naming_rows
 from ..base.workers import ordered_map
 from ..plan.plan import Plan
@@ -115,7 +114,7 @@ class TextStage:
             batch = self.task.begin(table)
             for name in islice(self.trace(batch), 1, None):
                 tally.record(self.split, name, size, size)
-            made, rows = self.task.finish(batch, self.encoder, partial(tally.note, self.split))
+            made, rows = self.task.finish(batch, self.encoder, tally.of(self.split))
         _, schema = self.layout(table.schema)
         if self.changes_rows:
             made[EXAMPLE] = pa.array(np.arange(size) if rows is None else rows, pa.int64())
@@ -124,6 +123,7 @@ class TextStage:
         finished = pa.Table.from_arrays([made[name] for name in schema.names], schema=schema)
         if self.encoder:
             tally.record(self.split, TOKENIZATION, size, len(finished))
+            tally.note(self.split, ENGINE + self.encoder.engine_note, size * bool(self.encoder.engine_note))
         return finished, tally
 
     def numbered(self, finished: pa.Table, first: int) -> pa.Table:

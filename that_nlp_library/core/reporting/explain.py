@@ -77,7 +77,7 @@ def _traced(stage: TextStage, row: pa.Table, title: str, notes: list[str]) -> Ex
         if (encoder := stage.encoder) is not None:
             result.input_ids = encoder(batch.columns)["input_ids"][0].as_py()
             result.tokens = encoder.tokenizer.convert_ids_to_tokens(result.input_ids)
-            result.length = len(unlimited(encoder).encode(batch.columns)["input_ids"].values)
+            result.length = len(unlimited(encoder)(batch.columns)["input_ids"][0])
             result.cut = max(result.length - len(result.input_ids), 0)
             result.unknown_id = getattr(encoder.tokenizer, "unk_token_id", None)
     return result

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ..base.ragged import Ragged
 from ..base.tables import rechunk
 from ..base.tally import Tally
 from ..tasks.heads import Head, label_column
@@ -74,7 +75,7 @@ def unlimited(encoder: Encoder) -> Encoder:
 def _lengths_and_unknown(encoder: Encoder, texts: pa.Table) -> tuple[Any, int]:
     unknown_id, lengths, unknown = getattr(encoder.tokenizer, "unk_token_id", None), [], 0
     for batch in rechunk([texts], 1024):
-        ids = encoder.encode([column.fill_null("").to_pylist() for column in batch.columns])["input_ids"]
+        ids = Ragged.from_arrow(encoder([column.fill_null("").to_pylist() for column in batch.columns])["input_ids"])
         lengths.append(ids.lengths)
         unknown += 0 if unknown_id is None else int(np.count_nonzero(ids.values == unknown_id))
     return np.concatenate(lengths), unknown

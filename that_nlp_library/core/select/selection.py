@@ -31,6 +31,7 @@ from .split import needs_all_rows
 from ..tasks.candidates import NO_LABEL, NO_TEXT
 from ..tasks.heads import Head
 from ..tasks.task import Task
+from ..tokens.private_tokenizer import ENGINE_FAILED
 
 # %% ../../../nbs/core/select/selection.ipynb #246d961f
 UNREADABLE = "unreadable: "  # starts the reason of a row that `on_bad_rows="skip"` left out
@@ -96,7 +97,7 @@ class Selection:
         tally.record(origin, "read", len(piece), len(piece))
         heads = tuple(head if head.settled else deepcopy(head) for head in self.heads)
         task, hashing = self.spec.task.changed(heads=heads), hashing and self.hashing and origin != "test"
-        for table in (part for table in piece.tables for part in rechunk([table], _SCREENED_ROWS)):
+        for table in (part for whole in piece.tables for part in rechunk([whole], _SCREENED_ROWS)):
             kept.append(self.screens[origin](task, table, first_row, tally, hashing))
             first_row += len(table)
         for reason, count in piece.skipped.items():
@@ -180,6 +181,8 @@ def warn_of_counts(task: Task, tally: Tally) -> None:
             stacklevel=2,
         )
     for what, count in tally.noted().items():
+        if ENGINE_FAILED in what:
+            warnings.warn(f"The texts were {what}. The ids are the same.", stacklevel=2)
         if what in task.advice:
             warnings.warn(f"{what[0].upper()}{what[1:]}: {count:,}. {task.advice[what]}", stacklevel=2)
 

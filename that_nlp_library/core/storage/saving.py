@@ -25,7 +25,6 @@ from ..plan.spec import TRAIN_ONLY
 from ..process.run import Run, flush_to_disk, read_run, remove_abandoned, write_run
 from .spec_json import CodeFiles, spec_from_json, spec_of_format_1, spec_to_json
 from ..tasks.heads import Head, tidy
-from ..tokens.engines import borrowed
 from ..tokens.fast_path import HARD_STRINGS
 
 # %% ../../../nbs/core/storage/saving.ipynb #68f1bda7
@@ -38,8 +37,7 @@ _SETTINGS = ("padding_side", "truncation_side", "model_max_length", "model_input
 
 
 def _ids_hash(tokenizer: Any) -> str:
-    with borrowed(tokenizer):
-        return xxhash.xxh3_64_hexdigest(repr(tokenizer(HARD_STRINGS, verbose=False)["input_ids"]).encode())
+    return xxhash.xxh3_64_hexdigest(repr(tokenizer(HARD_STRINGS, verbose=False)["input_ids"]).encode())
 
 
 def _write_tokenizer(tokenizer: Any, code: CodeFiles) -> dict[str, Any]:

@@ -6,25 +6,27 @@
 __all__ = ['LabelledTexts', 'Classification']
 
 # %% ../../../nbs/core/tasks/classification.ipynb #d9a87137
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, Value
 
 from ..base.ragged import Ragged
+from ..base.tally import SplitCounts
 from . import predictions
 from .candidates import NO_LABEL, Candidates
 from .head_specs import HeadSpec, make_head_specs
 from .heads import Head, LabelColumns, class_names_of, label_column, tidy
-from .task import IGNORED, BatchFormat, Finished, Task, TextBatch, token_fills
+from .task import IGNORED, BatchFormat, Finished, Task, TextBatch, taken
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/tasks/classification.ipynb #02e113ca
 _LABEL = -2  # a salt
+_UNSEPARATED = "texts packed with nothing between them"
 
 
 def _transformed(rows: Candidates, spec: HeadSpec, index: int, missing: Any) -> list[Any]:
@@ -74,7 +76,9 @@ class LabelledTexts(Task):
 
     def check(self, encoder: Encoder) -> None:
         if encoder.options.pack and self.head_specs:
-            raise ValueError("pack=True joins rows, so they cannot have labels. Leave label_names out.")
+            raise ValueError(
+                f"pack={encoder.options.pack!r} joins rows, so they cannot have labels. Leave label_names out."
+            )
 
     def screen(self, rows: Candidates) -> None:
         rows.require_texts(self.inputs)
@@ -102,7 +106,7 @@ class LabelledTexts(Task):
         features.update(self._label_maker.features if label_column(0) in selected.names else {})
         return features
 
-    def finish(self, batch: TextBatch, encoder: Encoder | None, note: Callable[[str, int], None]) -> Finished:
+    def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
         columns = {name: pa.array(texts, pa.string()) for name, texts in zip(self.inputs, batch.columns, strict=True)}
         if label_column(0) in batch.table.column_names:
             columns |= self._label_maker(
@@ -116,7 +120,7 @@ class LabelledTexts(Task):
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         # Users rename `label` for a model.
         labels = tuple(name for name in ("label", "labels") if name in columns)[:1]
-        return BatchFormat(token_fills(encoder), encoder.tokenizer.padding_side, labels, _batch_labels)
+        return BatchFormat(encoder.fills, encoder.tokenizer.padding_side, labels, _batch_labels)
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         heads = self.heads
@@ -128,10 +132,12 @@ class LabelledTexts(Task):
             raise ValueError(f"With several heads, logits is a dict with the keys {self.label_columns}.")
         return self.by_head([predictions.decode(head, logits[head.name], threshold) for head in heads])
 
-# %% ../../../nbs/core/tasks/classification.ipynb #eb4d114d
+# %% ../../../nbs/core/tasks/classification.ipynb #43615dbb
 @dataclass(frozen=True)
 class Classification(LabelledTexts):
     "One text or a pair, tokenized as one sequence."
+
+    advice: ClassVar[Mapping[str, str]] = {**Task.advice, _UNSEPARATED: "Pass add_eos=True to end each with EOS."}
 
     @property
     def pair(self) -> bool:
@@ -142,9 +148,24 @@ class Classification(LabelledTexts):
         features.update(Features.from_arrow_schema(encoder.schema) if encoder else {})
         return features
 
-    def finish(self, batch: TextBatch, encoder: Encoder | None, note: Callable[[str, int], None]) -> Finished:
-        finished = super().finish(batch, encoder, note)
-        if encoder:
-            tokens = encoder(batch.columns)
-            finished.columns.update(zip(tokens.column_names, tokens.columns, strict=True))
-        return finished
+    def check(self, encoder: Encoder) -> None:
+        super().check(encoder)
+        if encoder.options.stride is not None and self.pair and encoder.strategy == "longest_first":
+            raise ValueError("With a pair, stride needs truncation='only_first' or 'only_second': the text to window.")
+
+    def changes_rows(self, encoder: Encoder) -> bool:
+        return encoder.options.stride is not None
+
+    def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
+        columns = super().finish(batch, encoder, counts).columns
+        if encoder is None:
+            return Finished(columns)
+        tokens, rows = encoder.encode(batch.columns, counts)
+        if encoder.options.pack is True and not encoder.template.special_ids:
+            ids = Ragged.from_arrow(tokens["input_ids"])
+            edges = [
+                np.isin(ids.values[at[ids.lengths > 0]], getattr(encoder.tokenizer, "all_special_ids", []))
+                for at in (ids.offsets[:-1], ids.offsets[1:] - 1)
+            ]
+            counts.note(_UNSEPARATED, encoder.eos_id is not None and np.count_nonzero(~edges[0] & ~edges[1]))
+        return Finished(taken(columns, rows) | tokens, rows)
