@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, BertConfig, Trainer
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.text_augmentation import keyboard_typos
+from that_nlp_library.training import TextTrainer
 
 TUTORIAL = Path(__file__).parent.parent / "nbs" / "tutorials" / "training.ipynb"
 RECIPE_CELLS = ("import tempfile", "def train_with_", "class LoaderTrainer")
@@ -98,7 +99,7 @@ def train(rank, world_size, folder, pipe, recipe, kind, stall_after, max_steps):
         code["train_with_accelerate"](Accelerator(cpu=True), model, tdc, checkpoint, EPOCHS, BATCH_SIZE, SAVE_EVERY)
     else:
         args = arguments(folder, max_steps=max_steps, save_steps=SAVE_EVERY)
-        code["LoaderTrainer"](tdc, model=model, args=args).train(resume_from_checkpoint=stall_after is None)
+        TextTrainer(model, args, controller=tdc).train(resume_from_checkpoint=stall_after is None)
     pipe.send({"steps": steps, "weights": model.classifier.weight.tolist()})
     dist.barrier()
 
@@ -130,7 +131,11 @@ def look_around(rank, world_size, folder, pipe):
             "predicted": trainer.predict(list(tdc.main_ddict["validation"])).label_ids.tolist(),
             "validation": [n for batch in tdc.dataloader("validation", BATCH_SIZE) for n, _ in rows_of(batch)],
             "alone": [n for batch in tdc.dataloader("validation", world_size=1) for n, _ in rows_of(batch)],
-            "prepare": error_of(lambda: trainer.accelerator.prepare(tdc.dataloader())),  # noqa: B023 - called at once
         }
+        ours = TextTrainer(trainer.model, trainer.args, controller=tdc)
+        found[kind]["gathered"] = ours.predict(tdc.main_ddict["validation"]).label_ids.tolist()
+        found[kind]["prepared"] = [
+            n for batch in ours.accelerator.prepare(tdc.dataloader("train", BATCH_SIZE)) for n, _ in rows_of(batch)
+        ]
     pipe.send(found)
     dist.barrier()

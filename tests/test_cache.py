@@ -14,8 +14,8 @@ import pytest
 from processes import finish, start
 
 from that_nlp_library import TextDataController
+from that_nlp_library.core.base import shelf
 from that_nlp_library.core.controller.memory_rows import MemoryRows
-from that_nlp_library.core.process import run
 from that_nlp_library.core.storage import cache
 from that_nlp_library.text_augmentation import keyboard_typos
 
@@ -116,17 +116,20 @@ def test_disabled_caching_writes_nothing(entries, csv):
 
 def test_a_damaged_entry_is_made_again(entries, csv):
     expected = texts(csv)
-    train = entries()[0] / "train.arrow"
+    train = next(entries()[0].glob("*.arrow"))
     train.write_bytes(train.read_bytes()[:-8])
     assert texts(csv) == expected == texts(csv)
 
 
 def test_a_full_disk_leaves_no_entry(entries, csv, monkeypatch):
-    def no_room(file, tables, schema):
-        file.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+    write = shelf._Hashing.write
 
-    monkeypatch.setattr(run, "write_tables", no_room)
+    def no_room(sink, data):
+        write(sink, data)
+        if ".partial" in sink.file.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shelf._Hashing, "write", no_room)
     with pytest.warns(UserWarning, match="No space left"):
         assert len(texts(csv)[0]["train"]) > 0
     assert list(cache.cache_folder().iterdir()) == []
@@ -134,7 +137,7 @@ def test_a_full_disk_leaves_no_entry(entries, csv, monkeypatch):
 
 def test_a_kill_leaves_no_entry(entries, csv):
     def killed():
-        cache.flush_to_disk = lambda folder: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+        cache.write_index = lambda *_: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         texts(csv)
 
     assert finish(in_new_process(killed)) != 0

@@ -221,11 +221,25 @@ class TestTheFolder:
         assert prepare("small.csv", "--overwrite") == 1
         assert contents(tmp_path / "out") == before
 
+    def test_a_failure_while_moving_puts_the_earlier_output_back(self, prepare, monkeypatch, tmp_path):
+        assert prepare("small.csv") == 0
+        before, move = contents(tmp_path / "out"), LocalFileSystem.mv
+
+        def failing(self, source, target, **options):
+            if ".unfinished" in source and "/validation/" in target:
+                raise OSError("the disk is full")
+            move(self, source, target, **options)
+
+        monkeypatch.setattr(LocalFileSystem, "mv", failing)
+        assert prepare("small.csv", "--overwrite", "--seed", "1") == 1
+        assert contents(tmp_path / "out") == before
+
     def test_a_run_cut_off_while_moving_does_not_look_whole(self, prepare, monkeypatch):
         move = LocalFileSystem.mv
 
         def failing(self, source, target, **options):
-            if target.endswith("validation"):
+            if "/validation/" in target:
+                patch.setattr(OutFolder, "_remove", lambda *_: os.listdir("the disk is gone"))
                 raise OSError("the disk is gone")
             move(self, source, target, **options)
 

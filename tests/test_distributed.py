@@ -92,7 +92,8 @@ def test_defaults_guards_and_a_plain_trainer_on_two_ranks(folder):
         splits = ranks.controller(kind, folder).main_ddict
         train, validation = ([row["n"] for row in splits[split]] for split in ("train", "validation"))
         assert sorted(one["validation"] + other["validation"]) == one["alone"] == other["alone"] == validation
-        assert "leave it out of accelerator.prepare" in one["prepare"] and other["prepare"]
+        assert one["gathered"] == other["gathered"] == validation
+        assert set(one["prepared"] + other["prepared"]) == set(train) and len(one["prepared"]) <= len(train) // 2 + 1
         trained = set(one["trainer"] + other["trainer"])
         assert len(trained) == 4 * 2 * BATCH_SIZE and trained <= set(train if kind == "eager" else train[:32])
         assert one["predicted"] == validation

@@ -19,7 +19,6 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core.batches import feeds
 from that_nlp_library.core.batches import ordering as dealing
 from that_nlp_library.text_augmentation import keyboard_typos
 from that_nlp_library.vocab import vocab
@@ -236,7 +235,7 @@ def check_chain(tdc, legs, epoch, split, **options):
         assert len(dealt) - left < (world_size if split == "train" else 1) and set(dealt[left:]) <= set(dealt[:left])
         seen += dealt[:left]
         states = {json.dumps(loader.state_dict()) for loader in loaders}
-        assert len(states) == 1 or split != "train"
+        assert len(states) == 1 or split != "train"  # a rank may be stopped before it finds that it has no batch left
         state = json.dumps(loaders[-1].state_dict())
         assert len(state) < 1024
     assert seen == whole
@@ -247,8 +246,7 @@ def check_chain(tdc, legs, epoch, split, **options):
 @given(LEGS, st.integers(0, 2), st.sampled_from(["train", "train", "validation"]), st.booleans(), st.booleans())
 def test_resume_chains_give_the_rows_of_one_pass(tdc, legs, epoch, split, shuffle, grouped):
     with pytest.MonkeyPatch.context() as patch:
-        for module in (dealing, feeds):
-            patch.setattr(module, "SHUFFLE_WINDOW", 25)
+        patch.setattr(dealing, "SHUFFLE_WINDOW", 25)
         patch.setattr(dealing, "BATCHES_PER_LENGTH_WINDOW", 4)
         check_chain(tdc, legs, epoch, split, shuffle=shuffle, group_by_length=grouped)
 
@@ -558,8 +556,7 @@ def test_packed_blocks_feed_a_language_model_collator(packed, small, mlm):
 @pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"group_by_length": True}, {"num_workers": 2}])
 @pytest.mark.parametrize("trn_size", [None, 700])
 def test_a_stream_resumes_from_its_bookmark(options, trn_size, tmp_path, monkeypatch):
-    for module in (dealing, feeds):
-        monkeypatch.setattr(module, "SHUFFLE_WINDOW", 64)
+    monkeypatch.setattr(dealing, "SHUFFLE_WINDOW", 64)
     paths = [tmp_path / f"{part}.csv" for part in range(4)]
     for part, path in enumerate(paths):
         path.write_text(
@@ -594,5 +591,7 @@ def test_a_stream_resumes_from_its_bookmark(options, trn_size, tmp_path, monkeyp
         found += numbers(islice(resumed, count))
         state = resumed.state_dict()
     assert found == expected
-    assert state["bookmark"][3] > 0
-    assert all(n >= 150 for n in filtered)
+    assert state["bookmark"][0] > 0 and len(set(filtered)) < 450
+    if trn_size or options.get("shuffle") is False:  # the others draw from all files
+        assert state["bookmark"][3] > 0
+        assert all(n >= 150 for n in filtered)

@@ -113,7 +113,7 @@ def test_an_interrupted_save_leaves_the_earlier_one(tmp_path, tokenizer, monkeyp
         raise OSError(errno.ENOSPC, "No space left on device")
 
     assert finish(start(killed)) == 9
-    monkeypatch.setattr(run, "write_tables", no_room)
+    monkeypatch.setattr(run.Shelf, "put", no_room)
     with pytest.raises(OSError, match="No space left"):
         controller(tokenizer, seed=2).save(tmp_path)
     assert epoch(TextDataController.load(tmp_path), 1) == epoch(first, 1)

@@ -12,6 +12,8 @@ from transformers import AutoModelForSequenceClassification, BertConfig, Trainer
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.text_augmentation import keyboard_typos
+from that_nlp_library.training import TextTrainer
+from that_nlp_library.vocab import vocab
 
 KINDS = pytest.mark.parametrize("kind", [TextDataController, TextDataControllerStreaming], ids=["eager", "streaming"])
 COMPLETE = {"filter_dict": {"Review Text": bool, "Department Name": bool}, "main_text": "Review Text"}
@@ -110,7 +112,108 @@ def test_a_model_and_its_trainer_take_the_rows(prepare, tmp_path, kind, task):
 
 
 @KINDS
-def test_accelerate_is_told_not_to_prepare_the_loader(prepare, kind):
+def test_accelerate_prepares_the_loader(prepare, kind):
+    tdc, accelerator = prepare(kind, "reviews"), Accelerator(cpu=True)
+    loader, reference = accelerator.prepare(tdc.dataloader(batch_size=24)), tdc.dataloader(batch_size=24)
+    for epoch in range(2):
+        reference.set_epoch(epoch)
+        found = [(batch["input_ids"].tolist(), accelerator.gradient_state.end_of_dataloader) for batch in loader]
+        assert found == list(
+            zip([batch["input_ids"].tolist() for batch in reference], [False, False, True], strict=True)
+        )
+
+
+def trainer_of(tdc, folder, model=None, class_weights=False, **options):
+    torch.manual_seed(0)
+    arguments = TrainingArguments(
+        folder, per_device_train_batch_size=6, gradient_accumulation_steps=2, use_cpu=True, disable_tqdm=True, **options
+    )
+    return TextTrainer(model or tiny_model(tdc), arguments, controller=tdc, class_weights=class_weights)
+
+
+@KINDS
+@pytest.mark.parametrize("step", [4, 6, 8])
+def test_a_resumed_trainer_ends_with_the_same_weights(prepare, kind, step, tmp_path):
     tdc = prepare(kind, "reviews")
-    with pytest.raises(ValueError, match=r"leave it out of accelerator\.prepare"):
-        Accelerator(cpu=True).prepare(tiny_model(tdc), tdc.dataloader())
+    length = {"num_train_epochs": 2} if kind is TextDataController else {"max_steps": 12}
+    unbroken = trainer_of(tdc, tmp_path, save_steps=2, **length)
+    assert unbroken.train().global_step == 12
+    resumed = trainer_of(tdc, tmp_path / "again", save_strategy="no", **length)
+    resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))
+    assert all(map(torch.equal, unbroken.model.parameters(), resumed.model.parameters()))
+
+
+def test_class_weights_weight_the_loss(prepare, tmp_path):
+    tdc = prepare(TextDataController, "reviews")
+    trainer, batch = trainer_of(tdc, tmp_path, class_weights=True), next(iter(tdc.dataloader()))
+    model = trainer.model.eval()
+    assert trainer.compute_loss(model, batch) == torch.nn.CrossEntropyLoss(tdc.class_weights)(
+        model(**batch).logits, batch["labels"]
+    )
+    with pytest.raises(ValueError, match="outputs for"):
+        trainer_of(
+            tdc,
+            tmp_path,
+            AutoModelForSequenceClassification.from_config(
+                BertConfig(hidden_size=12, num_hidden_layers=0, num_labels=99)
+            ),
+        )
+
+
+def test_every_epoch_of_packs_runs_to_its_end(tmp_path, load_tokenizer):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    texts = {"train": {"text": [f"review {n} is so very soft and warm" for n in range(150)]}}
+    tdc = TextDataController(texts, "text", content_augmentations=keyboard_typos(p=0.7), val_ratio=None, verbose=False)
+    tdc.process_and_tokenize(load_tokenizer("openai-community/gpt2"), 24, pack="whole", add_eos=True)
+    model, seen, loader = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1)), [], tdc.dataloader(batch_size=1)
+    model.register_forward_pre_hook(lambda _, args, batch: seen.append(len(batch["input_ids"])), with_kwargs=True)
+    trainer_of(tdc, tmp_path, model, num_train_epochs=3, save_strategy="no").train()
+    sizes = [loader.set_epoch(epoch) or len(loader) for epoch in range(3)]
+    assert sum(seen) == sum(sizes) and len(set(sizes)) > 1
+
+
+def test_a_plain_trainer_saves_a_checkpoint_with_a_vocab(tmp_path):
+    tdc = TextDataController(
+        {"train": {"text": ["a b", "b"] * 4, "kind": [0, 1] * 4}}, "text", "kind", val_ratio=None, verbose=False
+    )
+    tdc.process_and_tokenize(vocab({"<pad>": 1, "a": 1, "b": 1}))
+    arguments = TrainingArguments(tmp_path, max_steps=1, use_cpu=True, disable_tqdm=True)
+    Trainer(tiny_model(tdc), arguments, tdc.collator, tdc.main_ddict["train"]).train()
+    assert (tmp_path / "checkpoint-1" / "model.safetensors").exists()
+
+
+@KINDS
+@pytest.mark.parametrize("stop", [3, 4, 6])
+def test_lightning_gets_fresh_epochs_and_resumes(prepare, kind, stop, tmp_path):
+    import lightning
+
+    tdc = prepare(kind, "reviews")
+
+    class Watcher(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch):
+            self.seen.append(batch["input_ids"].tolist())
+            return self.weight.sum()
+
+        def train_dataloader(self):
+            return tdc.dataloader(batch_size=16)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(checkpoint=None):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        lightning.Trainer(max_epochs=3, accelerator="cpu", callbacks=saving, **quiet).fit(
+            module := Watcher(), ckpt_path=checkpoint
+        )
+        return module.seen
+
+    loader = tdc.dataloader(batch_size=16)
+    expected = [batch["input_ids"].tolist() for epoch in range(3) for batch in (loader.set_epoch(epoch) or loader)]
+    assert fit() == expected
+    assert fit(tmp_path / f"step={stop}.ckpt") == expected[stop:]

@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .core.read.sources import Mix
     from .text_main import TextDataController
     from .text_main_streaming import TextDataControllerStreaming
 
-__all__ = ["TextDataController", "TextDataControllerStreaming"]
+__all__ = ["Mix", "TextDataController", "TextDataControllerStreaming"]
 _HOMES = {"TextDataController": ".text_main", "TextDataControllerStreaming": ".text_main_streaming"}
+_HOMES["Mix"] = ".core.read.sources"
 
 
 def __getattr__(name: str) -> Any:

@@ -98,7 +98,7 @@ def _agreed(label: str) -> str | None:
 class _EveryRow(MemoryRows):
     "Serves the rows given as `test`, the one split that keeps unlabelled rows, under any split's name."
 
-    keep_textless = True
+    inferring = True
 
     def feed(self, split: str) -> TableFeed:
         return super().feed("test")

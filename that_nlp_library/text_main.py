@@ -10,7 +10,7 @@ from typing import Any
 
 from datasets import DatasetDict
 
-from . import text_augmentation, text_transformation  # noqa: F401 - they register the built-in steps
+from . import tasks, text_augmentation, text_transformation  # noqa: F401 - they register what saves name
 from .core.base.user_functions import StepError
 from .core.base.workers import WorkerDied
 from .core.controller.controller import Controller
@@ -35,11 +35,14 @@ class TextDataController(Controller):
         shuffle_trn: bool = True,  # shuffle the train rows
         *,
         padding: bool | str = False,  # "max_length" pads the stored rows; by default only batches are padded
-        truncation: bool | str = True,  # True, False, "longest_first", "only_first" or "only_second"
-        pack: bool = False,  # join all ids into blocks of `max_length`, for a language model
+        truncation: bool | str = True,  # True, False, "longest_first", "only_first", "only_second" or "head_tail"
+        pack: bool | str = False,  # True joins all ids into blocks of `max_length`; "whole" splits no example
+        stride: int | None = None,  # make windows of a long row, which overlap by this many tokens
+        add_eos: bool = False,  # end each text with the EOS token
     ) -> DatasetDict:
         "Run the declaration. Fills and returns `main_ddict`."
         options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        options |= {"stride": stride, "add_eos": add_eos}
         return self._rows.process(encoder_for(self._rows.spec, tokenizer, **options), shuffle_trn, trn_size)
 
     def do_all_preprocessing(
@@ -57,8 +60,11 @@ class TextDataController(Controller):
         *,
         padding: bool | str = False,  # as in `process_and_tokenize`
         truncation: bool | str = True,  # as in `process_and_tokenize`
-        pack: bool = False,  # as in `process_and_tokenize`
+        pack: bool | str = False,  # as in `process_and_tokenize`
+        stride: int | None = None,  # as in `process_and_tokenize`
+        add_eos: bool = False,  # as in `process_and_tokenize`
     ) -> DatasetDict:
         "Tokenize the text that is in `main_ddict`, without running any other step again."
         options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        options |= {"stride": stride, "add_eos": add_eos}
         return self._rows.tokenize(encoder_for(self._rows.spec, tokenizer, **options), trn_size)

@@ -11,7 +11,7 @@ from typing import Any
 
 from datasets import IterableDatasetDict
 
-from . import text_augmentation, text_transformation  # noqa: F401 - they register the built-in steps
+from . import tasks, text_augmentation, text_transformation  # noqa: F401 - they register what saves name
 from .core.controller.controller import Controller
 from .core.controller.stream_rows import StreamRows
 from .core.plan.plan import encoder_for
@@ -26,9 +26,9 @@ class TextDataControllerStreaming(Controller):
     def __init__(
         self,
         inp: Any,  # an IterableDataset, or anything that `TextDataController` takes
-        main_text: str,  # the column of text
+        main_text: str | None = None,  # the column of text; leave it out with a `task`
         label_names: str | Sequence[str] | None = None,  # the label column, or one for each head
-        sup_types: str | Sequence[str] | None = None,  # "classification" (the default) or "regression", for each head
+        sup_types: str | Sequence[str] | None = None,  # "classification" (the default), "multilabel" or "regression"
         *,
         val_ratio: float | None = None,  # the share of rows for validation
         **kwargs: Any,  # the other arguments of `TextDataController`
@@ -43,12 +43,15 @@ class TextDataControllerStreaming(Controller):
         shuffle_trn: bool = False,  # shuffle the train rows, within windows
         *,
         padding: bool | str = False,  # "max_length" pads every row; otherwise each batch is padded when it is made
-        truncation: bool | str = True,  # True, False, "longest_first", "only_first" or "only_second"
-        pack: bool = False,  # join all ids into blocks of `max_length`, for a language model
+        truncation: bool | str = True,  # True, False, "longest_first", "only_first", "only_second" or "head_tail"
+        pack: bool | str = False,  # True joins all ids into blocks of `max_length`; "whole" splits no example
         line_by_line: bool = False,  # pass rows on as they arrive, without waiting for a batch to fill
+        stride: int | None = None,  # make windows of a long row, which overlap by this many tokens
+        add_eos: bool = False,  # end each text with the EOS token
     ) -> IterableDatasetDict:
         "Set up the streams. Fills and returns `main_ddict`; the work is done as it is read."
         options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        options |= {"stride": stride, "add_eos": add_eos}
         encoder = encoder_for(self._rows.spec, tokenizer, **options)
         return self._rows.publish(encoder, shuffle_trn, trn_size, line_by_line)
 
@@ -66,7 +69,7 @@ class TextDataControllerStreaming(Controller):
         tokenizer: Any,  # a transformers tokenizer, its name, or a `Vocab`
         max_length: int | None = None,  # as in `process_and_tokenize`
         trn_size: int | None = None,  # as in `process_and_tokenize`
-        **options: Any,  # `padding`, `truncation` and `pack`
+        **options: Any,  # `padding`, `truncation`, `pack`, `stride` and `add_eos`
     ) -> IterableDatasetDict:
         "Add a tokenizer to the streams of `do_all_preprocessing`."
         if self.main_ddict is None:

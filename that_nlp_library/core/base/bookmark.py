@@ -17,6 +17,7 @@ class Bookmark(NamedTuple):
     copy: int = 0  # which upsampled copy of that row it is
     file: int = 0
     file_row: int = 0  # the number of that file's first row
+    place: int = 0  # how many selected rows come before the window
 
 
 START = Bookmark()

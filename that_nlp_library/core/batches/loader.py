@@ -6,12 +6,17 @@
 __all__ = ['Batches', 'rank_and_world', 'TextDataLoader']
 
 # %% ../../../nbs/core/batches/loader.ipynb #5855e9a1
+import warnings
+import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, suppress
+from copy import copy
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
+from itertools import chain, pairwise, repeat
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import pyarrow as pa
@@ -20,20 +25,23 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..base.arguments import positive
 from ..base.bookmark import START, Bookmark
-from ..base.workers import this_worker
+from ..base.workers import settle_in_child, this_worker
 from .collate import Collator
-from .feeds import Feed
+from .feeds import Feed, Order
 from .ordering import Deal
 from ..storage.identity import identity, identity_of_format_1
 
 # %% ../../../nbs/core/batches/loader.ipynb #d49ce3b8
+_END = 2**62  # the place after a pass in which ranks had different numbers of batches
+
+
 class Batches(IterableDataset[Any]):
     "One rank's batches."
 
     def __init__(self, feed: Feed, deal: Deal, shuffle: bool, collator: Collator, collate_fn: Any) -> None:
         self.feed, self.deal, self.shuffle, self.collator, self.collate_fn = feed, deal, shuffle, collator, collate_fn
-        # Epoch, rows to skip, length group, bookmark. A tensor, because persistent workers must see it change.
-        self.orders = torch.zeros(3 + len(START), dtype=torch.int64)
+        # The order, the rows to skip and the bookmark. A tensor, because persistent workers must see it change.
+        self.orders = torch.zeros(5 + len(START), dtype=torch.int64)
 
     def __getstate__(self) -> dict[str, Any]:
         # For spawned workers: the standard pickle refuses a lambda, but only it can share `orders`.
@@ -50,39 +58,65 @@ class Batches(IterableDataset[Any]):
     def _collated(self, table: pa.Table, sizes: list[int]) -> Iterator[Any]:
         if self.collate_fn is None:
             return self.collator.batches(table, sizes)
-        wanted = self.collator.task.batch_format(self.collator.encoder, table.column_names).columns
-        table = table.select([name for name in table.column_names if name in wanted])
-        rows = iter(table.to_pylist())
+        rows = iter(table.select(self.collator.columns(table.column_names)).to_pylist())
         return (self.collate_fn([next(rows) for _ in range(size)]) for size in sizes)
 
-    def __iter__(self) -> Iterator[Any]:
-        epoch, start, group, *mark = self.orders.tolist()
-        waiting: deque[list[int]] = deque()
+    def at(self, order: Order, start: int, mark: Bookmark) -> Generator[Any, None, None]:
+        "The batches from the place `start`. If the deal fills the last step, each comes with its step's real rows."
+        waiting: deque[list[tuple[int, int]]] = deque()
 
         def own_rows() -> Iterator[pa.Table]:
-            order = self.feed.ordered(epoch, self.shuffle, group, start, Bookmark(*mark))
-            for table, sizes in self.deal.hands(order, self.feed.task_rows, *this_worker()):
+            tables = () if start >= _END else self.feed.ordered(order, start, mark)
+            for table, sizes in self.deal.hands(tables, self.feed.task_rows, *this_worker()):
                 waiting.append(sizes)
                 yield table
 
-        with closing(self.feed.finished(own_rows(), epoch)) as tables:
+        with closing(self.feed.finished(own_rows(), order.epoch)) as tables:
             for table in tables:
-                yield from self._collated(table, waiting.popleft())
+                sizes, steps = zip(*waiting.popleft(), strict=True)
+                batches = self._collated(table, list(sizes))
+                yield from zip(batches, steps, strict=True) if self.deal.fills else batches
+
+    def __iter__(self) -> Iterator[Any]:
+        settle_in_child()
+        epoch, shuffle, group, old, start, *mark = self.orders.tolist()
+        yield from self.at(Order(epoch, bool(shuffle), group, bool(old)), start, Bookmark(*mark))
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
 
-# %% ../../../nbs/core/batches/loader.ipynb #f78c4205
-class _RefusesAccelerate:
-    def __bool__(self) -> bool:
-        raise ValueError(
-            "This loader gives each rank its own rows already, so leave it out of accelerator.prepare. Move each batch "
-            "with accelerate.utils.send_to_device(batch, accelerator.device), and keep the loader's place with "
-            "accelerator.register_for_checkpointing(loader)."
-        )
+# %% ../../../nbs/core/batches/loader.ipynb #9bf85777
+def _accelerated(loader: Any, batches: Iterator[Any], fills: bool) -> Generator[Any, None, None]:
+    from accelerate.state import GradientState, PartialState
+    from accelerate.utils import send_to_device
+
+    state, end = GradientState(), object()
+    loader.end_of_dataloader, loader.remainder = False, -1
+    state._add_dataloader(loader)
+    try:
+        for batch, following in pairwise(chain(batches, [end])):
+            loader.end_of_dataloader = following is end
+            batch, loader.remainder = batch if fills else (batch, -1)
+            yield send_to_device(batch, PartialState().device)
+    finally:
+        state._remove_dataloader(loader)
 
 
+class _EpochSampler:
+    def __init__(self, loader: Any) -> None:
+        self._loader = weakref.ref(loader)
+
+    def __iter__(self) -> Iterator[None]:
+        return repeat(None)  # as torch's own does for an iterable data set
+
+    def set_epoch(self, epoch: int) -> None:
+        cast(Any, self._loader()).set_epoch(epoch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._loader(),)
+
+# %% ../../../nbs/core/batches/loader.ipynb #37aecdef
 def _running_ranks() -> int:
     distributed = torch.distributed
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
@@ -109,10 +143,17 @@ def rank_and_world(rank: int | None, world_size: int | None, drew_seed: bool) ->
     return rank, world_size
 
 # %% ../../../nbs/core/batches/loader.ipynb #2c1de9cd
+@dataclass(eq=False)
+class _Place:
+    order: Order
+    seen: int = 0
+    mark: Bookmark = START
+
+
 class TextDataLoader(DataLoader[Any]):
     "The `DataLoader` that a controller's `dataloader` returns."
 
-    _is_accelerate_prepared = _RefusesAccelerate()
+    use_stateful_dataloader = True  # so that `accelerator.save_state` keeps its place
 
     def __init__(self, batches: Batches, group_by_length: bool, **options: Any) -> None:
         if options.get("in_order") is False:
@@ -128,10 +169,21 @@ class TextDataLoader(DataLoader[Any]):
         # With a generator of its own, starting an epoch does not draw from torch's global one.
         options.setdefault("generator", torch.Generator().manual_seed((feed.stage.spec.seed + deal.rank) % 2**63))
         super().__init__(batches, batch_size=None, collate_fn=_unchanged, **options)
-        self._batches = batches
+        vars(self)["sampler"] = _EpochSampler(self)
+        self._batches, self._is_prepared, self._has_warned = batches, False, False
         self._made_alone = deal.world_size == _running_ranks() == 1
         self._own_group = deal.batch_size if group_by_length else 0
         self._rewind(0)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        deal, self._is_prepared = self._batches.deal, True  # `accelerator.prepare` asks this, and nothing else
+        self._batches.deal = replace(deal, fills=not deal.even and deal.world_size > 1)
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        self._is_prepared = value
 
     @cached_property
     def _data(self) -> str:
@@ -142,13 +194,14 @@ class TextDataLoader(DataLoader[Any]):
         stage = self._batches.feed.stage
         return identity(stage.plan, stage.split, self._data)
 
-    def _rewind(self, epoch: int) -> None:
-        self.epoch, self._seen, self._group, self._resuming = epoch, 0, self._own_group, False
-        self._mark = START
-        self._give_orders()
+    def _go_to(self, place: _Place, resuming: bool) -> None:
+        self.epoch, self._place, self._resume_at = place.order.epoch, place, copy(place) if resuming else None
+        self._under_way: _Place | None = None
+        self._has_ended = False
+        self._batches.orders[:] = torch.tensor([*astuple(place.order), place.seen, *place.mark])
 
-    def _give_orders(self) -> None:
-        self._batches.orders[:] = torch.tensor([self.epoch, self._seen, self._group, *self._mark])
+    def _rewind(self, epoch: int) -> None:
+        self._go_to(_Place(Order(epoch, self._batches.shuffle, self._own_group)), resuming=False)
 
     def set_epoch(
         self,
@@ -157,7 +210,7 @@ class TextDataLoader(DataLoader[Any]):
         "Choose the order and augmentations of the next pass. A state just loaded for this epoch stays in force."
         if not _is_count(epoch):
             raise ValueError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
-        if not (self._resuming and epoch == self.epoch):
+        if not (self._resume_at and self._resume_at.seen == self._place.seen and epoch == self.epoch):
             self._rewind(int(epoch))
 
     def __len__(self) -> int:
@@ -169,46 +222,80 @@ class TextDataLoader(DataLoader[Any]):
                 "This loader was made before torch.distributed started, so every rank would get all rows. "
                 "Call dataloader() after init_process_group(), Accelerator() or TrainingArguments()."
             )
-        if not self._resuming:
-            self._rewind(self.epoch)
-        self._resuming = False
-        # torch's iterator costs as much as making a batch, so it is used only for what it adds.
-        return self._counting(super().__iter__() if self.num_workers or self.pin_memory else iter(self._batches))
+        if self._under_way is None:
+            varies = self._batches.shuffle or self._batches.feed.stage.augments
+            if self._has_ended and varies and not (self._is_prepared or self._has_warned):
+                self._has_warned = True
+                warnings.warn(
+                    f"This pass repeats the order and the augmentations of epoch {self.epoch}. Call "
+                    "loader.set_epoch(epoch) before each pass.",
+                    stacklevel=2,
+                )
+            if self._resume_at:
+                self._go_to(self._resume_at, resuming=True)
+            else:
+                self._rewind(self.epoch + (self._has_ended and self._is_prepared))
+        return self._pass()
 
-    def _counting(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _pass(self) -> Iterator[Any]:
+        "It takes its place at the first batch, since Lightning sets the epoch after it has made the iterator."
+        feed, deal, is_look = self._batches.feed, self._batches.deal, self._under_way is not None
+        place = _Place(self._place.order) if is_look else self._place
+        self._under_way, first = self._under_way or place, place.seen
+        batches: Any = None
         try:
-            for batch in batches:
-                self._seen += self._batches.deal.step_rows
+            feed.get_ready(place.order)
+            if feed.can_change:
+                self._data  # noqa: B018 - the state is of the data as this pass found it
+            # torch's iterator costs as much as making a batch, so it is used only for what it adds.
+            uses_torch = (self.num_workers or self.pin_memory) and not is_look
+            batches = super().__iter__() if uses_torch else self._batches.at(place.order, first, place.mark)
+            for batch in _accelerated(self, batches, deal.fills) if self._is_prepared else batches:
+                if place is self._under_way and place.seen > first:  # one batch alone may have been a look
+                    self._resume_at = None
+                place.seen += deal.step_rows
                 yield batch
-            if not self._batches.deal.even:  # other ranks may have had one batch more
-                self._seen += self._batches.deal.step_rows
+            if place is self._under_way:
+                self._resume_at, self._has_ended = None, True
+                place.seen = place.seen if deal.even else _END
         finally:
+            if place is self._under_way:
+                self._under_way = None
             # A traceback would keep this frame, and with it the workers, alive.
             if hasattr(batches, "close"):
                 batches.close()
             del batches
 
+    @property
+    def progress(self) -> tuple[int, int | None]:
+        "The steps of this epoch that are done, and those that are left if that is known."
+        deal, size = self._batches.deal, self._batches.feed.size(self.epoch)
+        return -(-self._place.seen // deal.step_rows), size and deal.batch_count(max(size - self._place.seen, 0))
+
     def state_dict(self) -> dict[str, Any]:
         "Where the epoch stands after the batches handed out so far, as JSON values. It is the same on every rank."
-        order = {"shuffle": self._batches.shuffle, "length_group": self._group}
-        mark = max(self._mark, self._batches.feed.bookmark(self._seen, self._group))
-        place = {"epoch": self.epoch, "seen": self._seen, "bookmark": list(mark)}
-        return {"format": 2, "identity": self._identity, **order, **place}
+        order, seen = self._place.order, self._place.seen
+        mark = START if seen >= _END else max(self._place.mark, self._batches.feed.bookmark(order, seen))
+        how = {"shuffle": order.shuffle, "length_group": order.group, "old_order": order.old}
+        return {
+            "format": 2,
+            "identity": self._identity,
+            **how,
+            "epoch": order.epoch,
+            "seen": seen,
+            "bookmark": list(mark),
+        }
 
     def load_state_dict(
         self,
         state: Mapping[str, Any],  # what `state_dict` returned, on any rank of any world size
     ) -> None:
         "Make the next pass go on from `state`."
-        complete = isinstance(state, Mapping) and state.keys() >= self.state_dict().keys() and state["format"] in (1, 2)
-        complete = complete and isinstance(state["bookmark"], list | tuple) and len(state["bookmark"]) == len(START)
-        if not (
-            complete and all(map(_is_count, [state["epoch"], state["seen"], state["length_group"], *state["bookmark"]]))
+        feed, place = self._batches.feed, _place_of(state)
+        is_old = state["format"] == 1
+        if state["identity"] != (
+            identity_of_format_1(feed.stage.plan, feed.stage.split, feed.digest(1)) if is_old else self._identity
         ):
-            raise ValueError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")
-        stage = self._batches.feed.stage
-        ours = identity_of_format_1(stage.plan, stage.split, self._data) if state["format"] == 1 else self._identity
-        if state["identity"] != ours:
             raise ValueError(
                 "This state is from other data or another declaration. The rows, split, steps, seed and tokenizer "
                 "must be the same; to start the epoch afresh, call set_epoch instead."
@@ -218,6 +305,23 @@ class TextDataLoader(DataLoader[Any]):
                 f"This state is from a loader with shuffle={state['shuffle']} and "
                 f"group_by_length={bool(state['length_group'])}; pass the same."
             )
-        self.epoch, self._seen, self._group, self._resuming = state["epoch"], state["seen"], state["length_group"], True
-        self._mark = Bookmark(*state["bookmark"])
-        self._give_orders()
+        self._go_to(place, resuming=True)
+
+
+def _place_of(state: Any) -> _Place:
+    with suppress(KeyError, TypeError):
+        mark, old = list(state["bookmark"]), state["format"] == 1 or state["old_order"]
+        mark += [mark[0] * 16_384] if state["format"] == 1 and mark else []  # its windows all had that many rows
+        counts = [state["epoch"], state["seen"], state["length_group"], *mark]
+        if (
+            state["format"] in (1, 2)
+            and "identity" in state
+            and len(mark) == len(START)
+            and all(map(_is_count, counts))
+        ):
+            return _Place(
+                Order(state["epoch"], bool(state["shuffle"]), state["length_group"], bool(old)),
+                state["seen"],
+                Bookmark(*mark),
+            )
+    raise ValueError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")

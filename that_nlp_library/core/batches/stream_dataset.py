@@ -17,8 +17,9 @@ from datasets.iterable_dataset import DataSourcesShufflingDisallowed, _BaseExamp
 
 from ..base.tables import between
 from ..base.tally import with_progress
-from ..base.workers import this_worker
-from .feeds import StreamFeed
+from ..base.workers import settle_in_child, this_worker
+from .feeds import Order
+from .stream_feed import StreamFeed
 
 # %% ../../../nbs/core/batches/stream_dataset.ipynb #3ee7f238
 def _every_nth(tables: Iterable[pa.Table], index: int, count: int) -> Iterator[pa.Table]:
@@ -36,6 +37,7 @@ class _Rows(_BaseExamplesIterable):
 
     def __init__(self, feed: StreamFeed, features: Features, verbose: bool, index: int = 0, count: int = 1) -> None:
         super().__init__()
+        self.epoch, self._offered = 0, None
         self.feed, self._features, self.verbose, self.index, self.count = feed, features, verbose, index, count
 
     @property
@@ -47,9 +49,17 @@ class _Rows(_BaseExamplesIterable):
         return this_worker()[1]
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_Rows":
-        return _Rows(self.feed, self._features, False, self.index + index * self.count, self.count * num_shards)
+        shard = _Rows(self.feed, self._features, False, self.index + index * self.count, self.count * num_shards)
+        shard.epoch = self.epoch
+        return shard
+
+    def shift_rngs(self, value: int) -> "_Rows":
+        # It also gets a worker's number. The epoch is the value that `shuffle_data_sources` was just seeded with.
+        self.epoch, self._offered = value if value == self._offered else self.epoch, None
+        return self
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "_Rows":
+        self._offered = getattr(generator.bit_generator.seed_seq, "entropy", None)
         # Otherwise `shuffle` reads several shards at once in threads, and a source's passes disturb each other.
         raise DataSourcesShufflingDisallowed
 
@@ -62,14 +72,16 @@ class _Rows(_BaseExamplesIterable):
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         state: dict[str, Any] = self._state_dict or {"rows": 0}
-        own = between(_every_nth(self.feed.ordered(0, False, 0), self.index, self.count), state["rows"])
-        with closing(self.feed.finished(self.feed.in_tasks(own), 0)) as tables:
+        settle_in_child()
+        order = self.feed.ordered(Order(self.epoch, self.feed.shuffles))
+        own = between(_every_nth(order, self.index, self.count), state["rows"])
+        with closing(self.feed.finished(self.feed.in_tasks(own), self.epoch)) as tables:
             for table in with_progress(tables, f"Streaming {self.feed.stage.split}", self.verbose):
                 for row in table.to_pylist():
                     state["rows"] += 1
                     yield state["rows"], row
 
 
-def as_iterable_dataset(feed: StreamFeed, features: Features, verbose: bool) -> IterableDataset:
-    "Epoch 0 of `feed`."
-    return IterableDataset(_Rows(feed, features, verbose), info=DatasetInfo(features=features))
+def as_iterable_dataset(feed: StreamFeed, verbose: bool) -> IterableDataset:
+    "The rows of `feed`. `set_epoch` gives another order and other augmentations."
+    return IterableDataset(_Rows(feed, feed.features, verbose), info=DatasetInfo(features=feed.features))

@@ -6,6 +6,7 @@
 __all__ = ['Controller']
 
 # %% ../../../nbs/core/controller/controller.ipynb #b94f0aa9
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from datasets import Dataset
 
-from ..base.arguments import positive
+from ..base.arguments import listed, positive
 from ..base.workers import Pace
 from ..batches.ordering import Deal
 from .rows import Rows
@@ -48,9 +49,9 @@ class Controller:
     def __init__(
         self,
         inp: Any,  # a Dataset, IterableDataset, DataFrame, path, glob, URL or list of paths; or a dict by split
-        main_text: str,  # the column of text
+        main_text: str | None = None,  # the column of text; leave it out with a `task`
         label_names: str | Sequence[str] | None = None,  # the label column, or one for each head
-        sup_types: str | Sequence[str] | None = None,  # "classification" (the default) or "regression", for each head
+        sup_types: str | Sequence[str] | None = None,  # "classification" (the default), "multilabel" or "regression"
         *,
         class_names_predefined: Any = None,  # the classes in order, or a list for each head; by default sorted
         filter_dict: Mapping[str, Callable[[Any], Any]] | None = None,  # column -> keep a row with this value?
@@ -73,6 +74,20 @@ class Controller:
         verbose: bool = True,  # show progress and a summary
         text_pair: str | None = None,  # a second column of text, tokenized with the first as a pair
         read_options: Mapping[str, Any] | None = None,  # how to read files: the keywords of `read_table`
+        task: Any = None,  # one of `that_nlp_library.tasks`, such as `TokenTags()`
+        label_sep: str | None = None,  # stands between the classes in a multi-label cell, as in "3,17"
+        sparse_labels: bool = False,  # store a multi-label row's class ids, and not a vector
+        partial_labels: bool = False,  # keep a row that has a label for only some heads
+        derive: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,  # new column -> function of a row
+        filter_rows: Any = (),  # functions of a row that say whether to keep it
+        filter_cleaned: Any = (),  # functions of the text after `content_transformations` that say the same
+        compare: str = "raw",  # or "cleaned": the text that the split, `dedupe` and the leak checks compare
+        dedupe: bool | str = False,  # keep only the first of equal texts; "near": of near copies too
+        min_class_rows: int | None = None,  # drop the classes that have fewer rows
+        test_ratio: float | int | None = None,  # the share or number of rows for a test set
+        time_col: str | None = None,  # the latest rows are test, and those before them validation
+        check_test_leak: bool = False,  # drop train and validation rows that repeat a test text
+        balance: str | None = None,  # "up" or "down": as many train rows for each class as the largest or smallest has
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._rows = self._ROWS(make_spec(**given), inp, Pace(batch_size, num_proc, verbose), read_options)
@@ -133,19 +148,21 @@ class Controller:
     @property
     def label_lists(self) -> list[list[Any]]:
         "One list of classes for each head; a regression's is empty."
-        return [list(head.classes) for head in self._rows.plan.heads]
+        return [list(head.classes) for head in self._rows.plan.task.label_heads]
 
     @property
     def id2label(self) -> Any:
         "`{id: name}` for a model's configuration. With several heads, a dict of those by column."
         task = self._rows.plan.task
-        return task.by_head([dict(enumerate(map(str, head.classes or [head.name]))) for head in task.heads])
+        return task.by_head([dict(enumerate(map(str, head.classes or [head.name]))) for head in task.label_heads])
 
     @property
     def label2id(self) -> Any:
         "The inverse of `id2label`."
         task = self._rows.plan.task
-        return task.by_head([{str(c): i for i, c in enumerate(head.classes or [head.name])} for head in task.heads])
+        return task.by_head(
+            [{str(c): i for i, c in enumerate(head.classes or [head.name])} for head in task.label_heads]
+        )
 
     @property
     def class_weights(self) -> Any:
@@ -153,16 +170,31 @@ class Controller:
         import torch
 
         task = self._rows.plan.task
-        weights = task.class_weights(self._rows.selected("train"))
+        weights = task.class_weights(
+            self._rows.selected("train"), self._rows.finished("train") if self._plan.encoder else None
+        )
         return task.by_head([None if values is None else torch.from_numpy(values) for values in weights])
 
     def decode(
         self,
-        logits: Any,  # one row for each text; with several heads, a dict of those by column
+        logits: Any,  # an array, a list with one for each row, or a model's output; with several heads, a dict of those
         threshold: float = 0.5,  # the probability from which a multi-label class counts
+        *,
+        rows: Dataset
+        | None = None,  # the data set that the logits are for; needed with `stride` and for labels on tokens
     ) -> Any:
-        "For each row `{'label': name, 'score': probability}`; a list of those if multi-label; or a number."
-        return self._rows.plan.task.decode(logits, threshold, None, self._plan.encoder)
+        "One prediction for each source row: `{'label', 'score'}`, a list of those, a number, or what the task gives."
+        return self._rows.plan.task.decode(logits, threshold, rows, self._plan.encoder)
+
+    def origin(
+        self,
+        index: int,  # a row's number in `main_ddict[split]`
+        split: str = "train",  # where that number counts
+    ) -> dict[str, Any]:
+        "`{'file', 'row'}`: where a row came from. `row` counts from 0, and `file` is None for data in memory."
+        from that_nlp_library.core.controller.lookup import origin
+
+        return origin(self._rows, standard_split(split) or split, operator.index(index))
 
     @property
     def collator(self) -> "Collator":
@@ -173,7 +205,7 @@ class Controller:
 
     def dataloader(
         self,
-        split: str = "train",  # "train", "validation" or "test"
+        split: Any = "train",  # "train", "validation" or "test", or what `prepare_test_dataset` returned
         batch_size: int = 32,  # rows in a batch, on each rank
         *,
         shuffle: bool | None = None,  # a new order each epoch; by default for train only
@@ -183,6 +215,7 @@ class Controller:
         world_size: int | None = None,  # the number of ranks; by default that of torch.distributed
         group_by_length: bool = False,  # batch rows of like length, to save padding
         pad_to_multiple_of: int | None = None,  # round each batch's width up to a multiple of this
+        keep: str | Sequence[str] = (),  # columns that ride in each batch: numbers as tensors, all else as lists
         **kwargs: Any,  # for `DataLoader`, such as `pin_memory`; a `collate_fn` gets a list of unpadded rows
     ) -> "TextDataLoader":
         "Batches of `input_ids`, `attention_mask` and `labels` for this rank."
@@ -190,13 +223,9 @@ class Controller:
         from that_nlp_library.core.batches.loader import Batches, TextDataLoader, rank_and_world
 
         multiple = None if pad_to_multiple_of is None else positive("pad_to_multiple_of", pad_to_multiple_of)
-        collator, split = Collator(self._plan, multiple), standard_split(split) or split
-        if split not in (self.main_ddict or ()):
-            found = (
-                f"The splits are {list(self.main_ddict)}" if self.main_ddict else "It was saved or loaded without data"
-            )
-            raise ValueError(f"This controller has no {split!r} split. {found}.")
-        feed = self._rows.feed(split)
+        collator = Collator(self._plan, multiple, listed(keep))
+        feed = collator.fitted(self._rows.feed_for(split))
+        split = standard_split(split) if isinstance(split, str) else "test"
         if num_workers and feed.stage.in_process:
             raise ValueError("A step is marked in_process, so it cannot run in DataLoader workers: use num_workers=0.")
         ranks = rank_and_world(rank, world_size, self._drew_seed)

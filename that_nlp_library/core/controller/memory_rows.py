@@ -6,8 +6,11 @@
 __all__ = ['MemoryRows']
 
 # %% ../../../nbs/core/controller/memory_rows.ipynb #1ad42d96
+import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,9 @@ import pyarrow.compute as pc
 from datasets import DatasetDict
 
 from ..base.arguments import share_or_count
-from ..base.columns import ROW
+from ..base.columns import EXAMPLE, ROW
+from ..base.row_names import RowNames
+from ..base.shelf import Shelf
 from ..base.spool import as_dataset, spool
 from ..base.tables import BLOCK_ROWS, rechunk
 from ..base.tally import Tally
@@ -24,16 +29,16 @@ from ..batches.feeds import TableFeed
 from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import Spec
-from ..process.run import Run, finish
+from ..process.run import Run, Slots, finish, shelve, tables_in
 from ..process.text_stage import TOKENIZATION, TextStage
 from ..reporting.page import counted
 from ..reporting.report_rows import Coverage, cover_run
-from ..select.selection import Selection, warn_of_counts
+from ..select.count_warnings import warn_of_counts
+from ..select.selection import Selection
 from ..select.stored_splits import select_all, train_rows
 from ..storage.cache import cached
 from ..storage.saving import Saved
 from ..tasks.heads import Head
-from ..tasks.task import EXAMPLE
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/controller/memory_rows.ipynb #e9801ee6
@@ -42,23 +47,48 @@ class MemoryRows(Rows):
 
     _run: Run | None = None
 
-    def _select(self, shuffle_trn: bool = False, trn_size: int | float | None = None) -> Run:
-        selection, tally = Selection(self.spec, self.sources, keep_textless=self.keep_textless), Tally()
-        return Run(selection.heads, select_all(selection, tally, shuffle_trn, trn_size, self.pace.verbose), {}, tally)
+    def compute(
+        self,
+        folder: Path,
+        encoder: Encoder | None,
+        shuffle_trn: bool,
+        trn_size: int | float | None = None,
+        finishes: bool = True,
+    ) -> tuple[Run, Slots]:
+        "Select and finish all rows, into `folder`."
+        selection, tally, shelf = Selection(self.spec, self.sources, inferring=self.inferring), Tally(), Shelf(folder)
+        chosen = select_all(selection, tally, self.pace, shuffle_trn, trn_size)
+        plan, names = (
+            Plan(self.spec, selection.heads, encoder),
+            {split: self.sources[origin].names for split, origin in selection.origins.items()},
+        )
+        slots = shelve(
+            chosen,
+            {split: TextStage(plan, split, names[split]) for split in chosen if finishes},
+            shelf,
+            self.pace,
+            tally,
+        )
+        for split, parts in slots["tables"].items():
+            if not any(map(len, map(shelf.get, parts))):
+                raise selection.empty(split, tally)
+        selected, tables = tables_in(shelf, slots)
+        return Run(plan.heads, selected, tables, tally, names), slots
 
-    def compute(self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None = None) -> Run:
-        "Select and finish all rows."
-        run = self._select(shuffle_trn, trn_size)
-        for split, selected in run.selected.items():
-            stage = self.stage(split, Plan(self.spec, run.heads, encoder))
-            run.tables[split] = finish(stage, selected, self.pace, run.tally)
-        return run
+    def computed(self, encoder: Encoder | None, finishes: bool = True) -> Run:
+        "All rows in the order of their source, past the cache."
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            return self.compute(Path(folder), encoder, False, None, finishes)[0]
+
+    def names(self, split: str) -> RowNames:
+        return self._run.names[split] if self._run and split in self._run.names else super().names(split)
 
     def process(self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None) -> DatasetDict:
         "`compute` through the cache, with its warnings and its summary."
         trn_size, tokens = share_or_count("trn_size", trn_size), encoder and encoder.identity
-        declaration = self.spec, tokens, bool(shuffle_trn), trn_size, self.pace.batch_size, self.keep_textless
-        run = cached(declaration, self.sources, lambda: self.compute(encoder, shuffle_trn, trn_size))
+        declaration = self.spec, tokens, bool(shuffle_trn), trn_size, self.pace.batch_size, self.inferring
+        run = cached(declaration, self.sources, lambda folder: self.compute(folder, encoder, shuffle_trn, trn_size))
+        run.names = {split: names.with_files_of(Rows.names(self, split)) for split, names in run.names.items()}
         self.publish(run, encoder)
         warn_of_counts(self.plan.task, run.tally)
         self.plan.task.warn()
@@ -68,21 +98,39 @@ class MemoryRows(Rows):
 
     def tokenize(self, encoder: Encoder, trn_size: int | float | None) -> DatasetDict:
         "Tokenize the texts of `ddict`, which the user may have changed."
-        before, task = self.run, self.plan.task.on_finished_rows()
-        if not self.ddict or any(self.spec.task.inputs[0] not in t.column_names for t in before.tables.values()):
+        before, task = self.run if self.ddict else None, self.spec.task.on_finished_rows()
+        if before is None or any(
+            self.spec.task.inputs[0] not in table.column_names for table in before.tables.values()
+        ):
             raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
+        if task and self.stage("train", self.plan).changes_rows:
+            raise ValueError(
+                "The rows are windows already. Call do_all_preprocessing() or process_and_tokenize() again."
+            )
         earlier = [count for count in before.tally.to_json() if len(count) > 3 and count[1] != TOKENIZATION]
-        run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier))
+        run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier), before.names)
         for split, table in before.tables.items():
+            if task is None and split not in run.selected:
+                raise ValueError(
+                    f"main_ddict[{split!r}] was replaced, so its labels cannot be placed on tokens. Make it the input "
+                    "of a new controller."
+                )
             if split == "train" and trn_size is not None:
-                size = train_rows(share_or_count("trn_size", trn_size), len(table), run.tally)
+                size = train_rows(
+                    share_or_count("trn_size", trn_size), len(table if task else run.selected[split]), run.tally
+                )
                 table = table.slice(0, size)
                 run.selected.update({split: run.selected[split].slice(0, size)} if split in run.selected else {})
-            assert task
-            stage = TextStage(Plan(Spec(task), (), encoder), split, f"main_ddict[{split!r}]")
-            texts = table.drop_columns(self.plan.encoder.names if self.plan.encoder else [])
-            run.tables[split] = finish(stage, texts.append_column(ROW, [np.arange(len(table))]), self.pace, run.tally)
-        return self.publish(run, encoder)
+            if task:
+                stage = TextStage(Plan(Spec(task), (), encoder), split, RowNames(f"main_ddict[{split!r}]"))
+                old = self.plan.encoder and self.plan.task.token_columns(self.plan.encoder)
+                rows = table.drop_columns(old or []).append_column(ROW, [np.arange(len(table))])
+            else:
+                stage, rows = self.stage(split, replace(self.plan, encoder=encoder)), run.selected[split]
+            run.tables[split] = finish(stage, rows, self.pace, run.tally)
+        self.publish(run, encoder)
+        warn_of_counts(self.plan.task, run.tally, {"dropped"})
+        return self.ddict
 
     def publish(self, run: Run, encoder: Encoder | None) -> DatasetDict:
         "Make `run` the current one."
@@ -95,7 +143,8 @@ class MemoryRows(Rows):
     def run(self) -> Run:
         "The last run, with the user's changes to `ddict`. Before a run, just the selection."
         if self._run is None:
-            self._run = self._select()
+            self._run = self.computed(None, finishes=False)
+            Plan(self.spec, self._run.heads).task.warn()
         for split in self.published.keys() - (self.published if self.ddict is None else self.ddict).keys():
             for kept in (self.published, self._run.selected, self._run.tables):
                 kept.pop(split, None)
@@ -115,7 +164,7 @@ class MemoryRows(Rows):
         return self.run.selected[split]
 
     def selected(self, split: str) -> Iterator[pa.Table]:
-        return rechunk([self._selected(split)], self.pace.batch_size)
+        return rechunk([self._selected(split)], self.pace.batch_size, 1)
 
     def row(self, split: str, number: int) -> tuple[pa.Table, pa.Table | None]:
         selected, table = self._selected(split), self.run.tables[split]
@@ -154,3 +203,8 @@ class MemoryRows(Rows):
     def restore(self, saved: Saved) -> None:
         if saved.run:
             self.publish(saved.run, saved.plan.encoder)
+        elif saved.stream:
+            warnings.warn(
+                "This save is of a stream, so main_ddict is left out. TextDataControllerStreaming.load reads it.",
+                stacklevel=3,
+            )

@@ -13,17 +13,23 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import pyarrow as pa
+from datasets import Dataset
 
 from ..base.columns import COPY
+from ..base.row_names import RowNames
+from ..base.spool import spool
+from ..base.tables import BLOCK_ROWS, rechunk
 from ..base.tally import Tally
 from ..base.workers import Pace, ordered_map
-from ..batches.feeds import Feed
+from ..batches.feeds import Feed, Order, TableFeed
 from ..plan.plan import Plan
 from ..plan.spec import Spec
 from ..process.text_stage import TextStage
 from ..read.read_options import ReadOptions
-from ..read.sources import Source, open_sources
+from ..read.source import Source
+from ..read.sources import open_sources, standard_split
 from ..reporting.report_rows import Coverage
+from ..select.split_rules import origins_of
 from ..storage.saving import Saved
 from ..tasks.heads import Head
 
@@ -31,11 +37,14 @@ from ..tasks.heads import Head
 class Rows(ABC):
     "The sources of a declaration, and the rows made from them. A save gives `plan` in place of `inp`."
 
-    keep_textless = False  # keeps rows without a text, for data sets of which every row must arrive
+    inferring = False  # keeps rows without a text, for data sets of which every row must arrive
 
     def __init__(self, spec: Spec, inp: Any, pace: Pace, read_options: Any = None, plan: Plan | None = None) -> None:
         self.spec, self.pace, self.read_options, self.known_plan = spec, pace, ReadOptions.of(read_options), plan
+        self.is_loaded = plan is not None
         self.given_sources = {} if plan else open_sources(inp, spec.columns, self.read_options)
+        if self.given_sources:
+            origins_of(spec, self.given_sources)
         self.ddict: Any = None  # the user's `main_ddict`, which they may change
         self.published: dict[str, Any] = {}  # its splits as we made them
 
@@ -55,17 +64,45 @@ class Rows(ABC):
     @property
     def is_unprocessed(self) -> bool:
         "Whether there is a source, but no run yet."
-        return self.ddict is None and bool(self.given_sources)
+        return not self.is_loaded and self.ddict is None
 
     @property
     def settings(self) -> dict[str, Any]:
         "What a save keeps of the arguments that change no row."
         return asdict(self.pace) | {"read_options": self.read_options.to_dict()}
 
+    def names(self, split: str) -> RowNames:
+        "Where the rows of `split` came from."
+        source = self.given_sources.get(split) or self.given_sources.get("train")
+        return source.names if source else RowNames("the saved data")
+
     def stage(self, split: str, plan: Plan) -> TextStage:
         "The text stage of `split`."
-        source = self.given_sources.get(split) or self.given_sources.get("train")
-        return TextStage(plan, split, source.name if source else "the saved data")
+        return TextStage(plan, split, self.names(split))
+
+    def feed_for(self, split: Any) -> Feed:
+        "The feed of a split by its name, or of finished rows that the user holds."
+        if isinstance(split, Dataset):
+            stage, table = TextStage(self.plan, "test"), split.data.table
+            return TableFeed(
+                stage,
+                table if split._indices is None else spool(split.with_format("arrow").iter(BLOCK_ROWS), table.schema),
+                None,
+                self.pace,
+            )
+        if not isinstance(split, str):
+            raise TypeError(
+                f"split is a split's name, or what prepare_test_dataset returned, not a {type(split).__name__}."
+            )
+        if (split := standard_split(split) or split) not in (self.ddict or ()):
+            found = f"The splits are {list(self.ddict)}" if self.ddict else "It was saved or loaded without data"
+            raise ValueError(f"This controller has no {split!r} split. {found}.")
+        return self.feed(split)
+
+    def finished(self, split: str) -> Iterator[pa.Table]:
+        "The finished rows of `split` in epoch 0."
+        feed = self.feed(split)
+        yield from feed.finished(rechunk(feed.ordered(Order()), feed.task_rows, 1), 0)
 
     def train_texts(self) -> Iterator[list[str]]:
         "The train texts after metadata and transformations, each once."

@@ -6,6 +6,7 @@
 __all__ = ['StreamRows']
 
 # %% ../../../nbs/core/controller/stream_rows.ipynb #affb8f97
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,17 +14,23 @@ import pyarrow as pa
 from datasets import IterableDatasetDict
 
 from ..base.arguments import share_or_count
+from ..base.columns import EXAMPLE
+from ..base.row_names import PART_ROWS
 from ..base.tables import between
 from ..base.tally import Tally
 from ..base.workers import Pace
-from ..batches.feeds import PassCounts, StreamFeed
-from ..batches.ordering import shuffled_in_windows
+from ..batches.feeds import Order
 from ..batches.stream_dataset import as_iterable_dataset
+from ..batches.stream_feed import PassCounts, StreamFeed
 from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import Spec
-from ..read.sources import Files, open_sources
+from ..read.file_sources import Files
+from ..read.sources import SPLITS, open_sources
+from ..read.web_file import without_secrets
 from ..reporting.report_rows import Coverage, cover_stream
+from ..select.count_warnings import warn_of_counts
+from ..select.parallel_screening import survey_in_parallel
 from ..select.selection import Selection, refuse_unstreamable
 from ..storage.saving import Saved
 from ..tasks.heads import Head
@@ -45,9 +52,12 @@ class StreamRows(Rows):
     def _surveyed(self, promptly: bool = False) -> Selection:
         if self._selection is None:
             heads = self.known_plan and self.known_plan.heads
-            selection = Selection(self.spec, self.sources, heads, keep_textless=self.keep_textless)
-            selection.survey(promptly, self.pace.verbose)
-            Plan(self.spec, selection.heads).task.warn()
+            selection = Selection(self.spec, self.sources, heads, inferring=self.inferring)
+            counts = survey_in_parallel(selection, self.pace, promptly)
+            if not self.is_loaded:
+                selection.task.warn()
+            warn_of_counts(selection.task, counts, said := {"dropped"})  # those rows are counted in each pass
+            self._counts.said["train"] |= said - {"dropped"}
             self._selection = selection
         return self._selection
 
@@ -66,9 +76,9 @@ class StreamRows(Rows):
             feeds[split] = StreamFeed(
                 selection, stage, pace.batch_size, pace.num_proc, *order, line_by_line, self._counts
             )
-            streams[split] = as_iterable_dataset(
-                feeds[split], stage.result_features(selection.schema(split)), pace.verbose
-            )
+            streams[split] = as_iterable_dataset(feeds[split], pace.verbose)
+        if shuffle_trn:
+            feeds["train"].get_ready(Order())
         self.order = {"shuffle_trn": shuffle_trn, "trn_size": limit, "line_by_line": line_by_line}
         self.known_plan, self._feeds, self.published, self.ddict = plan, feeds, streams, IterableDatasetDict(streams)
         return self.ddict
@@ -82,10 +92,11 @@ class StreamRows(Rows):
     def row(self, split: str, number: int) -> tuple[pa.Table, None]:
         if number < 0:
             raise IndexError(f"A stream has no known end to count back from, so it has no row {number}.")
-        feed = self.feed(split)
-        tables = feed.selected(Tally())
-        tables = shuffled_in_windows(tables, self.spec.seed, 0) if feed.shuffles else tables
-        if (row := next(between(tables, number, number + 1), None)) is None:
+        feed, place = self.feed(split), number
+        if feed.stage.changes_rows:
+            finished = next(between(feed.ordered(Order()), number, number + 1), None)
+            place = PART_ROWS if finished is None else finished[EXAMPLE][0].as_py()
+        if (row := next(between(feed.in_order(Order(), Tally()), place, place + 1), None)) is None:
             raise IndexError(f"main_ddict[{split!r}] has no row {number}.")
         return row, None
 
@@ -105,12 +116,35 @@ class StreamRows(Rows):
 
     def store_in(self, saved: Saved) -> None:
         sources = self.given_sources
-        paths = {split: source.reader.paths for split, source in sources.items() if isinstance(source, Files)}
-        if self.ddict and len(paths) == len(sources):
-            saved.stream = {"paths": paths, **self.order}
+        paths = {split: list(source.paths) for split, source in sources.items() if isinstance(source, Files)}
+        if secret := [path for files in paths.values() for path in files if without_secrets(path) != path]:
+            warnings.warn(
+                f"The URL of {without_secrets(secret[0])} may hold a password or a token, which is never saved. The "
+                "save serves for inference; to stream again, make a new controller.",
+                stacklevel=3,
+            )
+        elif self.ddict and len(paths) == len(sources):
+            saved.stream = {"paths": paths, **self.order} | {"splits": list(self.ddict)}
 
     def restore(self, saved: Saved) -> None:
         if saved.stream:
-            order = dict(saved.stream)
-            self.given_sources = open_sources(order.pop("paths"), self.spec.columns, self.read_options)
-            self.publish(saved.plan.encoder, **order)
+            self._saved_stream = saved.stream
+            del self.ddict, self.given_sources  # loading reads nothing outside the save
+        elif saved.run:
+            warnings.warn(
+                "This save holds finished rows, which a stream leaves out. TextDataController.load reads them.",
+                stacklevel=3,
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        "A loaded stream opens its files when it is first used."
+        if name not in ("ddict", "given_sources") or "_saved_stream" not in vars(self):
+            raise AttributeError(name)
+        order = dict(self._saved_stream)
+        self.given_sources, splits = (
+            open_sources(order.pop("paths"), self.spec.columns, self.read_options),
+            order.pop("splits", SPLITS),
+        )
+        for split in self.publish(self.plan.encoder, **order).keys() - set(splits):
+            del self.ddict[split]
+        return vars(self)[name]

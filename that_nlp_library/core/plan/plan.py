@@ -6,13 +6,14 @@
 __all__ = ['Plan', 'encoder_for']
 
 # %% ../../../nbs/core/plan/plan.ipynb #0b9341a9
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from .spec import TRAIN_ONLY, Spec
 from ..tasks.heads import Head
-from ..tasks.task import Task
+from ..tasks.task import IGNORED, BatchFormat, Task
 from ..tokens.encoder import Encoder, TokenOptions, make_encoder
 
 # %% ../../../nbs/core/plan/plan.ipynb #2e5a57ba
@@ -27,7 +28,9 @@ class Plan:
     @cached_property
     def task(self) -> Task:
         "The spec's task, with its classes."
-        return self.spec.task.changed(heads=self.heads)
+        return self.spec.task.changed(
+            heads=self.heads, edits=bool(self.spec.metadatas or self.spec.transformations or self.spec.augmentations)
+        )
 
     @property
     def tokenizing(self) -> Encoder:
@@ -39,6 +42,15 @@ class Plan:
     def for_inference(self) -> "Plan":
         "Without what only train rows need."
         return replace(self, spec=replace(self.spec, **{name: getattr(Spec, name) for name in TRAIN_ONLY}))
+
+    def batch_format(self, columns: Collection[str]) -> BatchFormat:
+        "How finished rows that have `columns` are batched."
+        encoder = self.tokenizing
+        if encoder.options.pack != "whole" or "position_ids" not in columns:
+            return self.task.batch_format(encoder, columns)
+        # A pack attends across its examples if it has a mask, or if the model keeps a cache.
+        fills = {"input_ids": encoder.fills["input_ids"] or 0, "position_ids": 0, "labels": IGNORED}
+        return BatchFormat(dict(fills), constants={"use_cache": False})
 
 
 def encoder_for(spec: Spec, tokenizer: Any, **options: Any) -> Encoder:

@@ -7,14 +7,15 @@ __all__ = ['TRAIN_ONLY', 'Spec', 'make_spec']
 
 # %% ../../../nbs/core/plan/spec.ipynb #dca49aab
 import secrets
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from ..base.arguments import listed, share_or_count
+from ..base.arguments import listed, positive, share_or_count
 from ..base.columns import WantedColumns
-from ..base.user_functions import UserFunction, by_column
+from ..base.user_functions import UserFunction, by_column, name_of
 from ..tasks.classification import Classification
 from ..tasks.task import Task
 from ..text_steps.step import Step, as_step
@@ -42,14 +43,24 @@ class Spec:
     upsampling: tuple[tuple[str, UserFunction], ...] = ()
     cols_to_keep: tuple[str, ...] = ()
     seed: int = 42
+    derive: tuple[tuple[str, UserFunction], ...] = ()
+    row_filters: tuple[UserFunction, ...] = ()
+    cleaned_filters: tuple[UserFunction, ...] = ()
+    compare: str = "raw"
+    dedupe: bool | str = False
+    min_class_rows: int | None = None
+    test_ratio: int | float | None = None
+    time_col: str | None = None
+    check_test_leak: bool = False
+    balance: str | None = None
 
     @property
     def text_columns(self) -> list[str]:
         "The columns that are text whatever they look like."
         return list(dict.fromkeys([*self.task.text_columns, *self.metadatas]))
 
-    def columns(self, split: str, filtering: bool = True) -> WantedColumns:
-        "The columns that the source of `split` must have, and those that are read if it has them."
+    def used_columns(self, split: str, filtering: bool = True) -> tuple[list[str], list[str]]:
+        "The columns, derived ones too, that the rows of `split` must have, and those that they may have."
         filtered = [column for column, _ in self.filters if filtering]
         labels = self.task.label_columns
         needed, optional = [*self.task.inputs, *self.metadatas], [*labels, *self.cols_to_keep]
@@ -59,9 +70,28 @@ class Spec:
             needed += [*filtered, *optional]
         if split == "train":
             needed += [*self.stratify_cols, *(column for column, _ in self.upsampling)]
-            needed += [] if self.group_col is None else [self.group_col]
-        optional = [column for column in dict.fromkeys(optional) if column not in needed]
-        return WantedColumns(list(dict.fromkeys(needed)), optional, self.text_columns, self.cols_to_keep)
+            needed += [column for column in (self.group_col, self.time_col) if column is not None]
+        return list(dict.fromkeys(needed)), [column for column in dict.fromkeys(optional) if column not in needed]
+
+    def columns(self, split: str, filtering: bool = True) -> WantedColumns:
+        "What to read from the source of `split`."
+        (needed, optional), derived, task = self.used_columns(split, filtering), dict(self.derive), self.task
+        needed, optional, text = (
+            [c for c in names if c not in derived]
+            for names in (needed, optional, [*self.text_columns, *task.exact_columns])
+        )
+        classes = [head.name for head in task.head_specs if not head.regression]
+        everything = bool(self.derive or (filtering and self.row_filters))
+        return WantedColumns(
+            needed,
+            optional,
+            text,
+            self.cols_to_keep,
+            classes,
+            task.nested_columns,
+            everything,
+            verbatim=task.verbatim_columns,
+        )
 
 # %% ../../../nbs/core/plan/spec.ipynb #c9376f55
 def _fold(val_fold: Any) -> tuple[int, int] | None:
@@ -78,11 +108,37 @@ def _task(main_text: Any, text_pair: Any, task: Any) -> Task:
         if not isinstance(main_text, str) or main_text == text_pair:
             raise ValueError(f"main_text is the name of one column, not {main_text!r}; a second one goes in text_pair.")
         return Classification((main_text,) if text_pair is None else (main_text, text_pair))
-    if not isinstance(task, Task):
+    if not hasattr(task, "declared") or isinstance(task, type):
         raise TypeError(f"task is made by a class of that_nlp_library.tasks, as in TokenTags(), and not {task!r}.")
     if main_text is not None or text_pair is not None:
         raise ValueError("A task names its own columns, so leave main_text and text_pair out.")
     return task
+
+
+_CHOICES = {
+    "check_val_leak": (True, False, "near"),
+    "compare": ("raw", "cleaned"),
+    "dedupe": (False, True, "near"),
+    "balance": (None, "up", "down"),
+}
+_EXCLUSIVE = {
+    ("time_col", "stratify_cols"): "both decide the split",
+    ("time_col", "group_col"): "both decide the split",
+    ("time_col", "val_fold"): "both decide the split",
+    ("balance", "upsampling"): "both decide how often a class comes",
+}
+
+
+def _refuse_contradictions(spec: Spec) -> None:
+    for (first, second), reason in _EXCLUSIVE.items():
+        if getattr(spec, first) and getattr(spec, second):
+            raise ValueError(f"{first} and {second.replace('upsampling', 'upsampling_list')} {reason}. Leave one out.")
+    if spec.time_col and not (spec.val_ratio or spec.test_ratio):
+        raise ValueError("time_col orders the split, but there is none. Pass val_ratio or test_ratio.")
+
+
+def _functions(role: str, given: Any) -> tuple[UserFunction, ...]:
+    return tuple(UserFunction(fn, f"The {role} {name_of(fn)}") for fn in listed(given))
 
 
 def make_spec(main_text: str | None = None, **given: Any) -> Spec:
@@ -90,12 +146,15 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
     get, seed = given.get, given.get("seed", 42)
     if seed is not None and not isinstance(seed, Integral):
         raise ValueError(f"seed must be a whole number or None, not {seed!r}.")
-    if get("check_val_leak", True) not in (True, False, "near"):
-        raise ValueError(f"check_val_leak must be True, False or 'near', not {get('check_val_leak')!r}.")
-    for name in ("filter_dict", "label_tfm_dict"):
+    for name, choices in _CHOICES.items():
+        if get(name, choices[0]) not in choices:
+            raise ValueError(
+                f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {get(name)!r}."
+            )
+    for name in ("filter_dict", "label_tfm_dict", "derive"):
         if not isinstance(get(name) or {}, Mapping):
             raise TypeError(f"{name} is a dict from a column's name to a function, not a {type(get(name)).__name__}.")
-    return Spec(
+    spec = Spec(
         task=_task(main_text, get("text_pair"), get("task")).declared(given),
         filters=by_column("filter", (get("filter_dict") or {}).items()),
         metadatas=listed(get("metadatas")),
@@ -107,8 +166,25 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
         val_fold=_fold(get("val_fold")),
         stratify_cols=listed(get("stratify_cols")),
         group_col=get("group_col"),
-        check_val_leak=get("check_val_leak", True),
         upsampling=by_column("upsampling rule", get("upsampling_list") or ()),
         cols_to_keep=listed(get("cols_to_keep")),
         seed=secrets.randbits(31) if seed is None else int(seed),
+        derive=by_column("derivation", (get("derive") or {}).items()),
+        row_filters=_functions("row filter", get("filter_rows")),
+        cleaned_filters=_functions("filter of cleaned text", get("filter_cleaned")),
+        min_class_rows=None if get("min_class_rows") is None else positive("min_class_rows", get("min_class_rows")),
+        test_ratio=share_or_count("test_ratio", get("test_ratio") or None),
+        time_col=get("time_col"),
+        check_test_leak=bool(get("check_test_leak")),
+        **{name: get(name, choices[0]) for name, choices in _CHOICES.items()},
     )
+    _refuse_contradictions(spec)
+    if spec.task.head_specs and (
+        clashing := {"labels", "label_ids"} & set(spec.cols_to_keep) - set(spec.task.label_columns)
+    ):
+        warnings.warn(
+            f"A Trainer takes the kept column {clashing.pop()!r} for its labels. Keep it under another name, made "
+            "with derive=.",
+            stacklevel=3,
+        )
+    return spec

@@ -8,6 +8,7 @@ __all__ = ['RECORD', 'Draft', 'OutFolder']
 # %% ../../../nbs/core/prepare/out_folder.ipynb #4415e413
 import json
 import os
+import pickle
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,9 +16,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import fsspec
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
+
+from ..read.web_file import is_web, without_secrets
 
 # %% ../../../nbs/core/prepare/out_folder.ipynb #a1495a57
 _DRAFT, _STARTED = ".unfinished-", ".started"
@@ -27,7 +31,14 @@ class Draft:
     "The files of a run that is not finished."
 
     def __init__(self, system: Any, folder: str) -> None:
-        self.system, self.path = system, f"{folder}/{_DRAFT}{uuid.uuid4().hex[:12]}"
+        self._system, self._owner, self.path = system, os.getpid(), f"{folder}/{_DRAFT}{uuid.uuid4().hex[:12]}"
+
+    @property
+    def system(self) -> Any:
+        "The file system. One that has an event loop, as S3's does, cannot be used on in a forked process."
+        if self._owner != os.getpid():
+            self._system, self._owner = pickle.loads(cloudpickle.dumps(self._system)), os.getpid()
+        return self._system
 
     def start(self) -> None:
         self.system.makedirs(self.path, exist_ok=True)
@@ -57,7 +68,7 @@ class Draft:
 
 # %% ../../../nbs/core/prepare/out_folder.ipynb #2a04b23b
 RECORD = "prepared.json"
-_MOVING = "train-unfinished"
+_MOVING, _EARLIER = "train-unfinished", ".earlier-"
 _LAST = "controller.json"
 _OURS = re.compile(r"train|validation|test|parts-[0-9a-f]{12}|controller\.json|report\.html|prepared\.json")
 
@@ -77,16 +88,18 @@ class OutFolder:
     def __init__(
         self, out: str | os.PathLike[str], overwrite: bool, inputs: Iterable[str] = (), filesystem: Any = None
     ) -> None:
-        self.name, self.overwrite = os.fspath(out), overwrite
+        self.name, self.overwrite = without_secrets(os.fspath(out)), overwrite
         if not self.name:
             raise ValueError("The name of the output folder is empty.")
         self.system, self.path = _locate(out, filesystem)
         if not isinstance(self.system, LocalFileSystem) and re.search(r"[*?[]", self.path):
             raise ValueError(f"{self.name} would be taken for a pattern. Choose a name without *, ? and [.")
-        for given in inputs:
+        for given in (given for given in inputs if not is_web(given) and "::" not in given):
             system, path = _locate(given)
             if type(system) is type(self.system) and path.startswith(f"{self.path}/"):
-                raise ValueError(f"{self.name} holds the input {given}. Choose another folder for the output.")
+                raise ValueError(
+                    f"{self.name} holds the input {without_secrets(given)}. Choose another folder for the output."
+                )
         self._replaceable()
 
     def _entries(self, path: str) -> set[str]:
@@ -118,19 +131,43 @@ class OutFolder:
         return set(filter(_OURS.fullmatch, entries))
 
     def _remove(self, entry: str) -> None:
-        self.system.rm(f"{self.path}/{entry}", recursive=True)
+        with suppress(FileNotFoundError):  # an object store has no folder once its files are gone
+            self.system.rm(f"{self.path}/{entry}", recursive=True)
+
+    def _move(self, entry: str, source: str, target: str) -> None:
+        "File by file, since an object store has no folders to rename."
+        self.system.invalidate_cache()
+        for name in self.system.find(f"{source}/{entry}"):
+            destination = target + name.removeprefix(source)
+            self.system.makedirs(destination.rpartition("/")[0], exist_ok=True)
+            self.system.mv(name, destination)
+        self._remove(f"{source}/{entry}".removeprefix(f"{self.path}/"))
 
     def _publish(self, draft: Draft) -> None:
-        earlier = self._replaceable()
+        "The earlier output is set aside, and put back if anything fails."
+        earlier, aside, added = self._replaceable(), f"{self.path}/{_EARLIER}{uuid.uuid4().hex[:12]}", []
         self.system.makedirs(f"{self.path}/{_MOVING}", exist_ok=True)
         self.system.pipe_file(f"{self.path}/{_MOVING}/unfinished.parquet", b"This run did not finish. Run it again.")
-        for entry in sorted(earlier, key=lambda name: name != _LAST):
-            self._remove(entry)
-        for entry in sorted(self._entries(draft.path) - {_STARTED}, key=lambda name: (name == _LAST, name)):
-            self.system.mv(f"{draft.path}/{entry}", f"{self.path}/{entry}", recursive=True)
+        try:
+            for entry in sorted(earlier, key=lambda name: name != _LAST):
+                self._move(entry, self.path, aside)
+            for entry in sorted(self._entries(draft.path) - {_STARTED}, key=lambda name: (name == _LAST, name)):
+                added.append(entry)
+                self._move(entry, draft.path, self.path)
+        except BaseException as error:
+            try:
+                for entry in added:
+                    self._remove(entry)
+                for entry in sorted(self._entries(aside), key=lambda name: name == _LAST):
+                    self._move(entry, aside, self.path)
+                self._remove(_MOVING)
+                self._remove(aside.rpartition("/")[2])
+            except OSError:
+                error.add_note(f"What is missing of the earlier output is in {aside}.")
+            raise
         self._remove(_MOVING)
         for entry in self._entries(self.path):
-            if entry.startswith(_DRAFT):  # ours, and those of runs that were killed
+            if entry.startswith((_DRAFT, _EARLIER)):  # ours, and those of runs that were killed
                 self._remove(entry)
 
     @contextmanager

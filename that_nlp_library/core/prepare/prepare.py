@@ -13,23 +13,23 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
 from ..base.tally import Tally
-from ..batches.feeds import StreamFeed
+from ..batches.stream_feed import StreamFeed
 from ..controller.memory_rows import MemoryRows
 from ..controller.rows import Rows
 from ..plan.plan import Plan
 from .out_folder import RECORD, Draft, OutFolder
-from .passes import Engine, Passes, files_of, write_run_shards
+from .passes import Engine, Passes, cutters_of, write_run_shards
 from .piece_jobs import Shard
 from ..read.sources import SPLITS
 from ..reporting.report import make_report
 from ..reporting.report_rows import Coverage, cover_run, cover_stream
-from ..select.selection import refuse_unstreamable, warn_of_counts
+from ..select.count_warnings import warn_of_counts
+from ..select.selection import refuse_unstreamable
 from ..storage.saving import Saved, write_saved
 from ..text_steps.step import step_to_json
 from ..tokens.encoder import Encoder
@@ -70,7 +70,9 @@ def _describe(
 # %% ../../../nbs/core/prepare/prepare.ipynb #0bc4d405
 def folder_for(rows: Rows, out: Any, overwrite: bool, filesystem: Any = None) -> OutFolder:
     "The output folder, checked against the input files."
-    inputs = chain.from_iterable(reader.paths for reader in files_of(rows.sources).values())
+    inputs = [
+        path for cutters in cutters_of(rows.sources).values() for cutter in cutters for path in cutter.source.paths
+    ]
     return OutFolder(out, overwrite, inputs, filesystem)
 
 
@@ -96,7 +98,7 @@ def prepare_streaming(
 def prepare_eagerly(rows: MemoryRows, encoder: Encoder, out: OutFolder) -> dict[str, Any]:
     "Fill `out` from all rows at once."
     with out.writing() as draft:
-        run = rows.compute(encoder, shuffle_trn=False)
+        run = rows.computed(encoder)
         plan = Plan(rows.spec, run.heads, encoder)
         cover = partial(cover_run, plan, run, rows.pace, None)
         return _describe(Saved(plan, rows.settings), write_run_shards(run, draft), run.tally, cover, draft)

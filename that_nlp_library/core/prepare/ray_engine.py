@@ -133,7 +133,7 @@ class RayEngine:
 
     def __init__(self, ray: Any, workers: int | None) -> None:
         self.ray, self.workers = ray, workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
-        self.first_rows: dict[str, list[int]] = {}
+        self.first_rows: dict[tuple[str, int], list[int]] = {}
 
     def _over_files(self, files: list[dict[str, int]], work: Any, arguments: list[Any], **options: Any) -> Any:
         dataset = self.ray.data.from_items(files, override_num_blocks=min(len(files), 4 * self.workers))
@@ -156,7 +156,7 @@ class RayEngine:
             for source, file, count in self._results(self._over_files(files, _count, [cutters], compute=compute)):
                 counts[source][file + 1] = count
         for cutter, sizes in zip(cutters, counts, strict=True):
-            self.first_rows[cutter.origin] = list(accumulate(sizes))
+            self.first_rows[cutter.origin, cutter.first_row] = list(accumulate(sizes))
 
     def _pipeline(self, job: "Job", fetch: Any, files: list[dict[str, int]], cutters: Sequence[Cutter]) -> Any:
         data = self.ray.data
@@ -176,11 +176,11 @@ class RayEngine:
 
     def run(self, job: "Job", cutters: Sequence[Cutter]) -> Generator[tuple[Any, int, Any], None, None]:
         "For each piece, in any order: its key, its number of rows and the job's result."
-        self._number_rows([cutter for cutter in cutters if cutter.origin not in self.first_rows])
+        self._number_rows([cutter for cutter in cutters if (cutter.origin, cutter.first_row) not in self.first_rows])
         files = [
             {"source": source, "file": file, "first_row": first_row}
             for source, cutter in enumerate(cutters)
-            for file, first_row in enumerate(self.first_rows[cutter.origin])
+            for file, first_row in enumerate(self.first_rows[cutter.origin, cutter.first_row])
         ]
         fetch = partial(self.ray.get, self.ray.put(cloudpickle.dumps(job)))  # sent to each node once
         with closing(self._results(self._pipeline(job, fetch, files, cutters))) as results:

@@ -9,6 +9,7 @@ __all__ = ['columns_from_raws', 'TestSets']
 import warnings
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -16,7 +17,9 @@ import pyarrow as pa
 from datasets import Dataset
 
 from ..base.spool import as_dataset, dataset_like, spool
+from ..base.tables import BATCH_BYTES
 from ..base.tally import Tally
+from ..base.user_functions import serving
 from ..base.workers import Pace
 from ..plan.plan import Plan
 from ..plan.spec import Spec
@@ -24,7 +27,9 @@ from .run import finish
 from .text_stage import TextStage
 from ..read.read_options import ReadOptions
 from ..read.sources import open_source
-from ..select.selection import UNREADABLE, Selection
+from ..select.count_warnings import warn_of_counts
+from ..select.selection import Selection
+from ..tasks.candidates import BAD_ROW
 
 # %% ../../../nbs/core/process/inference.ipynb #3f9632bd
 def columns_from_raws(content: Any, spec: Spec) -> dict[str, list[Any]]:
@@ -43,30 +48,39 @@ class TestSets:
     def __init__(self, plan: Plan, options: ReadOptions) -> None:
         self.plan, self.options = plan, options
         self._stage = TextStage(plan, "test")
-        self._stage.packs = False
+        self._stage.packs, self._stage.task = False, plan.task.changed(inferring=True)
+        self._said: set[str] = set()
         self._template: Dataset | None = None
 
     def selected(self, inp: Any, filtering: bool) -> tuple[pa.Table, TextStage]:
         "The rows of `inp`, and the stage that finishes them."
         spec, tally = self.plan.spec, Tally()
-        source = open_source(inp, spec.columns("test", filtering), self.options)
-        selection = Selection(spec, {"test": source}, self.plan.heads, filtering, keep_textless=True)
+        spec = replace(spec, task=self._stage.task)
+        wanted = spec.columns("test", filtering)._replace(empty_rows=True)
+        source = open_source(inp, wanted, self.options)
+        selection = Selection(spec, {"test": source}, self.plan.heads, filtering, inferring=True)
         tables = selection.stream("test", tally)
         first = list(islice(tables, 2)) or [selection.schema("test").empty_table()]
         selected = first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
-        if skipped := {why.removeprefix(UNREADABLE): n for why, n in tally.dropped().items() if UNREADABLE in why}:
+        selected = self.plan.task.for_test_set(selected)
+        if skipped := {why.removeprefix(BAD_ROW): n for why, n in tally.dropped().items() if BAD_ROW in why}:
             warnings.warn(f"Skipped unreadable rows of {source.name}: {skipped}.", stacklevel=2)
+        warn_of_counts(self.plan.task, tally, {"dropped"})
         self._stage.layout(selected.schema)
         stage = copy(self._stage)
-        stage.source_name = source.name
+        stage.names = source.names
         return selected, stage
 
     def prepare(self, inp: Any, filtering: bool, pace: Pace) -> Dataset:
         "The finished rows of `inp`."
-        selected, stage = self.selected(inp, filtering)
-        if not 0 < len(selected) <= pace.batch_size:
-            return as_dataset(finish(stage, selected, pace, Tally()))
-        (table, _), template = stage(selected), self._template
+        with serving():
+            (selected, stage), tally = self.selected(inp, filtering), Tally()
+            if 0 < len(selected) <= pace.batch_size and selected.nbytes <= BATCH_BYTES:
+                table, tally = stage(selected)
+            else:
+                table = finish(stage, selected, pace, tally)
+        warn_of_counts(self.plan.task, tally, self._said)
+        template = self._template
         if template is None or not template.data.schema.equals(table.schema, check_metadata=True):
             template = self._template = as_dataset(table.schema.empty_table())
         return dataset_like(template, table)

@@ -6,6 +6,7 @@
 __all__ = ['RAW_TEXT', 'TOKENIZATION', 'TextStage']
 
 # %% ../../../nbs/core/process/text_stage.ipynb #875456bc
+import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from copy import copy
@@ -16,16 +17,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Features, Value
 
-from ..base.columns import COPY, ROW
+from ..base.columns import COPY, EXAMPLE, ROW
 from ..base.randomness import derive, make_keys
+from ..base.row_names import RowNames
 from ..base.tables import strings_of
 from ..base.tally import ENGINE, Tally
 from ..base.user_functions import naming_rows
 from ..base.workers import ordered_map
 from ..plan.plan import Plan
-from .packing import pack_blocks
-from ..tasks.task import EXAMPLE, TextBatch, is_hidden
-from ..text_steps.step import Step
+from .packing import WHOLE_PACKS, pack_blocks, pack_whole
+from ..tasks.task import TextBatch, is_hidden
+from ..text_steps.step import Step, protecting
 
 # %% ../../../nbs/core/process/text_stage.ipynb #2b299ac4
 RAW_TEXT, TOKENIZATION = "raw text", "tokenization"
@@ -34,8 +36,8 @@ RAW_TEXT, TOKENIZATION = "raw text", "tokenization"
 class TextStage:
     "Turns selected rows of `split` into finished ones. If the plan has no encoder, it stops at the text."
 
-    def __init__(self, plan: Plan, split: str, source_name: str = "the input") -> None:
-        self.plan, self.split, self.source_name, self.epoch = plan, split, source_name, 0
+    def __init__(self, plan: Plan, split: str, names: RowNames | None = None) -> None:
+        self.plan, self.split, self.names, self.epoch = plan, split, names or RowNames("the input"), 0
         self.spec, self.task, self.encoder = spec, task, encoder = plan.spec, plan.task, plan.encoder
         augmentations = spec.augmentations if split == "train" else ()
         self.steps: list[tuple[str, Step]] = [
@@ -46,6 +48,11 @@ class TextStage:
         self.augments, self.in_process = bool(augmentations), any(step.in_process for _, step in self.steps)
         self.packs = bool(encoder and encoder.options.pack)
         self.changes_rows = bool(encoder and task.changes_rows(encoder))
+        # A separator that is a special token, or looks like one, must reach the tokenizer whole.
+        specials = [*getattr(encoder and encoder.tokenizer, "all_special_tokens", ())]
+        self._protected = specials + (
+            [spec.metas_sep] if spec.metadatas and re.fullmatch(r"[<\[].+[>\]]", spec.metas_sep) else []
+        )
         self._layout: tuple[pa.Schema, Features, pa.Schema] | None = None
 
     @property
@@ -59,11 +66,16 @@ class TextStage:
         stage.epoch = epoch if self.split == "train" else 0
         return stage
 
+    def warm_steps(self) -> None:
+        "Load what the steps need now, so that forked workers share it."
+        for _, step in self.steps:
+            step.warm()
+
     def warm(self) -> None:
-        "Do the one-off loading now, so that forked workers inherit it."
-        for part in (self.encoder, *(step for _, step in self.steps)):
-            if part is not None:
-                part.warm()
+        "`warm_steps`, and build the tokenizer's engine."
+        self.warm_steps()
+        if self.encoder:
+            self.encoder.warm()
 
     def layout(self, selected: pa.Schema) -> tuple[Features, pa.Schema]:
         "The features and the schema of the result, for selected rows of this schema."
@@ -81,7 +93,10 @@ class TextStage:
 
     def result_features(self, selected: pa.Schema) -> Features:
         "The features of a whole split, which is packed if that was asked for."
-        return Features.from_arrow_schema(self.plan.tokenizing.schema) if self.packs else self.layout(selected)[0]
+        if not self.packs:
+            return self.layout(selected)[0]
+        encoder = self.plan.tokenizing
+        return Features.from_arrow_schema(WHOLE_PACKS if encoder.options.pack == "whole" else encoder.schema)
 
     def trace(self, batch: TextBatch) -> Iterator[str]:
         "Apply one step after the other to `batch`, and yield the name of each."
@@ -97,7 +112,7 @@ class TextStage:
             for position, (name, step) in enumerate(self.steps):
                 augmenting = position >= len(spec.transformations)
                 keys = derive(rows, self.epoch if augmenting else 0)
-                with batch.failing_by_row():
+                with batch.failing_by_row(), protecting(self._protected):
                     edited = [
                         step.apply(texts, derive(keys, 2 * position + side)) for side, texts in enumerate(batch.columns)
                     ]
@@ -106,7 +121,9 @@ class TextStage:
 
     def naming(self, table: pa.Table) -> AbstractContextManager[None]:
         "Within it, a `RowFailure` becomes an error that names its row of `table`."
-        return naming_rows(table[ROW], lambda at: self.task.texts(table.slice(at, 1))[0][0].as_py(), self.source_name)
+        return naming_rows(
+            table[ROW], lambda at: self.task.texts(table.slice(at, 1))[0][0].as_py(), self.names.describe
+        )
 
     def __call__(self, table: pa.Table) -> tuple[pa.Table, Tally]:
         tally, size = Tally(), len(table)
@@ -151,5 +168,7 @@ class TextStage:
         "The `finished` tables of a whole split, packed if that was asked for."
         if not self.packs:
             return finished
-        assert self.encoder and self.encoder.length
-        return pack_blocks(finished, Features.from_arrow_schema(self.encoder.schema).arrow_schema, self.encoder.length)
+        encoder, schema = self.plan.tokenizing, self.result_features(pa.schema([])).arrow_schema
+        if encoder.options.pack == "whole":
+            return (table.cast(schema) for table in pack_whole(finished, encoder.length or 0))
+        return pack_blocks(finished, schema, encoder.length or 0)

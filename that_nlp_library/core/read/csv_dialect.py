@@ -8,7 +8,6 @@ __all__ = ['csv', 'Dialect', 'find_dialect', 'tabs_are_quoted']
 # %% ../../../nbs/core/read/csv_dialect.ipynb #1fcab11e
 import importlib.util
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -72,14 +71,18 @@ class _Split:
     misquoted: int  # the rows that had to be read without quotes
 
 
-def _split(lines: Sequence[str], sep: str, quoted: bool, header_line: int | None, spaced: bool = False) -> _Split:
+def _split(
+    lines: Sequence[str], sep: str, options: ReadOptions, header_line: int | None, spaced: bool = False
+) -> _Split:
     "A line that cannot be read with quotes is read without, so that a stray quote in a title hides nothing."
     rows, starts, misquoted = [], [0], 0
     while (start := starts[-1]) < len(lines):
         stop = header_line - 1 if header_line and start < header_line - 1 else len(lines)
-        reader = csv.reader(lines[start:stop], delimiter=sep, strict=True, skipinitialspace=spaced)
+        reader = csv.reader(
+            lines[start:stop], delimiter=sep, strict=True, skipinitialspace=spaced, **options.quote_style
+        )
         try:
-            row = next(reader) if quoted else None
+            row = None if options.quoting is False else next(reader)
         except csv.Error:
             row, misquoted = None, misquoted + (sep != "\t")
         if row is None or (sep == "\t" and reader.line_num > 1 and lines[start].count(sep) + 1 >= len(row) > 1):
@@ -153,34 +156,40 @@ def find_dialect(file: InputFile, wanted: Sequence[str], usual_sep: str) -> Dial
         raise ReadError(
             f"{file.name} has nothing on line {options.header_line}. Check header_line=, which counts from 1."
         )
-    lines, quoted = [line.decode() for line in raw], options.quoting is not False
+    lines = [line.decode() for line in raw]
     seps = options.sep or [sep for sep in _SEPARATORS if sep == usual_sep or any(sep in line for line in lines)]
     if any(len(line) > _HEAD_BYTES for line in lines):  # The starts of very long lines will do to choose a separator.
         starts = [line if len(line) <= _HEAD_BYTES else line[:_HEAD_BYTES].rstrip("\r") + "\n" for line in lines]
         seps = [
             max(
                 seps,
-                key=lambda sep: _rate(_split(starts, sep, quoted, options.header_line), file, wanted, usual_sep)[0],
+                key=lambda sep: _rate(_split(starts, sep, options, options.header_line), file, wanted, usual_sep)[0],
             )
         ]
-    splits = [_split(lines, sep, quoted, options.header_line) for sep in seps]
+    splits = [_split(lines, sep, options, options.header_line) for sep in seps]
     rated = [(*_rate(split, file, wanted, usual_sep), split) for split in splits]
     rating, header, split = max(rated, key=lambda entry: entry[0])
     if rating[0] < len(wanted) and not options.header_line and options.columns is None:
         # A quote in the title may have run on to one further down, and hidden the header.
         for sep in seps:
-            line, found = declared_header([_split([line], sep, quoted, None).rows[0] for line in lines], wanted)
+            line, found = declared_header([_split([line], sep, options, None).rows[0] for line in lines], wanted)
             if found > rating[0] and lines[line].count(sep):
-                split = _split(lines, sep, quoted, line + 1)
+                split = _split(lines, sep, options, line + 1)
                 rating, header = _rate(split, file, wanted, usual_sep)
     spaced = header is not None and _is_spaced(lines[split.starts[header] :], split.sep)
     if header is not None and not options.header_line and (rating[0] or not wanted):
-        warn_of_title(split.rows, header, split.starts[header] + 1, file.name, declared=bool(wanted))
+        warn_of_title(split.rows, header, split.starts[header] + 1, file, declared=bool(wanted))
     rows = list(split.rows)
     if header is not None:  # Names are trimmed in any case, and a quote may follow the space.
         own = lines[split.starts[header] : split.starts[header + 1]]
-        rows[header] = _split(own, split.sep, quoted, None, spaced=split.sep != " ").rows[0]
-    layout = lay_out(rows, header, options)
+        rows[header] = _split(own, split.sep, options, None, spaced=split.sep != " ").rows[0]
+    layout = lay_out(rows, header, options, file)
+    wrapped = [cell for row in rows if (cell := next((c for c in row if len(c) > 1 and c[0] == c[-1] == "'"), None))]
+    if len(wrapped) >= max(len(rows) / 2, 2) and options.quoting is None and not options.quote_style:
+        file.warn(
+            f"{file.name} has single quotes around cells such as {wrapped[0]!r:.60}, and they are kept as text. Pass "
+            'quotechar="\'" to take them off, or quoting=True to confirm.'
+        )
     return Dialect(split.sep, spaced, layout, sum(map(len, raw[: split.starts[layout.start]])), int(rating[0]))
 
 # %% ../../../nbs/core/read/csv_dialect.ipynb #bc79a601
@@ -238,6 +247,6 @@ def tabs_are_quoted(file: InputFile, dialect: Dialect) -> bool:
         message = (
             f"{file.name} can be read with or without quoting. Each line is taken as a row, with its quotes as text"
         )
-        warnings.warn(f"{message}; pass quoting=False to confirm that, or quoting=True.", stacklevel=2)
+        file.warn(f"{message}; pass quoting=False to confirm that, or quoting=True.")
         return False
     return not votes["needless"] or votes["no quotes"] < votes["needless"] + votes["excel"]

@@ -19,8 +19,8 @@ import pyarrow.csv as arrow_csv
 
 from .csv_dialect import Dialect, csv, tabs_are_quoted
 from .input_file import Block, InputFile, Reader
-from .read_options import BadRows
-from .table_header import is_blank
+from .read_options import BadRows, ReadError
+from .table_header import SPACES, is_blank
 
 # %% ../../../nbs/core/read/csv_reader.ipynb #d78bd1e0
 def regular_end(data: bytes, sep: str) -> int:
@@ -60,17 +60,32 @@ class CsvReader(Reader):
     def __init__(self, file: InputFile, dialect: Dialect) -> None:
         self.file, self.dialect, self.names = file, dialect, dialect.layout.names
         self._quoted = file.options.quoting
-        if self._quoted is None and dialect.sep != "\t":
+        if self._quoted is None and (dialect.sep != "\t" or file.options.quote_style):
             self._quoted = True
+        self._quote = file.options.quotechar.encode()
 
-    def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:
+    def cuts(self, size: int) -> list[int]:
+        if not self.file.can_seek or self.file.options.escapechar:
+            return []
+        return self.file.cuts(self.dialect.offset, size, self._quote if self._quoted else b"")
+
+    def blocks(
+        self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
+    ) -> Generator[Block, None, None]:
         positions = self.dialect.layout.select(wanted, self.file.name)
         marks = self.file.options.decimal or (".," if self.dialect.sep == ";" else ".")
-        offset, data = self.dialect.offset, b""
-        with closing(self.file.lines(offset)) as blocks:
+        offset, data = start or self.dialect.offset, b""
+        with closing(self.file.lines(offset, stop=stop)) as blocks:
             for _, lines in chain(blocks, [(0, b"")]):
                 data, is_last, quote_is_open = data + lines, not lines, bool(data)
-                if quote_is_open and not is_last and b'"' not in lines and len(data) <= self.file.options.max_row_bytes:
+                if is_last and data and stop is not None:
+                    raise ReadError(f"{self.file.name} has no row that ends at byte {stop}. Did it change?")
+                if (
+                    quote_is_open
+                    and not is_last
+                    and self._quote not in lines
+                    and len(data) <= self.file.options.max_row_bytes
+                ):
                     continue
                 if self._quoted is None and b'"' in lines:
                     self._quoted = tabs_are_quoted(self.file, self.dialect)
@@ -80,24 +95,35 @@ class CsvReader(Reader):
                     rows, _, end = self._parse_strictly(data, offset, is_last, bad_rows)
                     columns, count = text_cells(rows, positions), len(rows)
                 if count:
-                    yield Block(columns, count, partial(self._place, data[:end], offset), decimal_marks=marks)
+                    place = partial(self._place, data, end, offset)
+                    yield Block(columns, count, place, False, marks, offset + end if self.file.can_seek else None)
                 offset, data = offset + end, data[end:]
 
     def _parse_fast(self, data: bytes, positions: dict[str, int], is_last: bool) -> tuple[dict, int, int] | None:
         "The columns, the number of rows and the bytes used; or None if pyarrow might differ from the csv module."
-        if is_last or self.dialect.spaced or len(data) > self.file.options.max_row_bytes:
+        if (
+            is_last
+            or self.dialect.spaced
+            or self.file.options.quote_style
+            or len(data) > self.file.options.max_row_bytes
+        ):
             return None
         if b"\0" in data or data.startswith("\ufeff".encode()) or self.dialect.layout.width > len(data):
             return None
         end = regular_end(data, self.dialect.sep) if self._quoted else len(data)
         if not end:
             return None
-        rows = pa.py_buffer(data)[:end]
+        rows, header = pa.py_buffer(data)[:end], self.dialect.layout.header
+        last = min(max(len(header) - 1, 0), self.dialect.layout.width - 1)
         try:
-            table = self._arrow_table(rows, sorted({0, *positions.values()}))
+            table = self._arrow_table(rows, sorted({0, last, *positions.values()}))
         except pa.ArrowInvalid:  # a row of another width
             return None
+        if header and pc.any(pc.equal(pc.ascii_trim(table[str(last)], SPACES + '"'), header[-1])).as_py():
+            return None
         if pc.any(_blank_rows(table)).as_py():  # Only the other columns can tell whether such a row is empty.
+            if self.file.wanted.empty_rows:
+                return None
             table = self._arrow_table(rows, [])
             table = table.filter(pc.invert(_blank_rows(table)))
         return {name: table[str(position)] for name, position in positions.items()}, table.num_rows, end
@@ -128,6 +154,7 @@ class CsvReader(Reader):
         width, limit = self.dialect.layout.width, self.file.options.max_row_bytes
         quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
         style = {"delimiter": self.dialect.sep, "quoting": quoting, "skipinitialspace": self.dialect.spaced}
+        style |= self.file.options.quote_style
         rows, offsets, line = [], [], 0
         while line < len(lines):
             first = line
@@ -141,7 +168,7 @@ class CsvReader(Reader):
                         break
                     if len(row) > width and not is_blank(row[width:]):
                         bad_rows.report("too many fields", partial(self._width_message, offset + start, len(row)))
-                    elif not is_blank(row):
+                    elif self._is_data(row, lines[line]):
                         rows.append(row)
                         offsets.append(offset + start)
                     line = after
@@ -154,8 +181,19 @@ class CsvReader(Reader):
                 line += 1  # The lines that the quote ran over are rows of their own.
         return rows, offsets, starts[line]
 
-    def _place(self, data: bytes, offset: int, row: int) -> str:
-        offsets = self._parse_strictly(data, offset, True, BadRows(True, Counter()))[1]
+    def _is_data(self, row: list[str], line: str) -> bool:
+        if is_blank(row):
+            return self.file.wanted.empty_rows and (len(row) > 1 or not line.isspace())
+        header = self.dialect.layout.header
+        return not (
+            header
+            and len(row) >= len(header)
+            and header[-1] in row[len(header) - 1]
+            and self.dialect.layout.is_header(row)
+        )
+
+    def _place(self, data: bytes, end: int, offset: int, row: int) -> str:
+        offsets = self._parse_strictly(data[:end], offset, True, BadRows(True, Counter()))[1]
         return f"line {self.file.line_at(offsets[row])}"
 
     def _width_message(self, offset: int, found: int) -> str:
@@ -163,7 +201,8 @@ class CsvReader(Reader):
         fix = f"Put a cell that holds {sep!r} in double quotes" if self._quoted else "Check quoting="
         return (
             f"{self.file.name}, line {self.file.line_at(offset)}: too many fields, {found} where the table has "
-            f"{self.dialect.layout.width}. {fix}, or pass sep= if the separator is not {sep!r}."
+            f"{self.dialect.layout.width}. {fix}, or pass sep= if the separator is not {sep!r}, or quotechar= if "
+            "cells are in other quotes. If the header is short of a name, give all in columns=, with header_line=."
         )
 
     def _quote_message(self, offset: int, fault: str) -> str:
@@ -174,5 +213,6 @@ class CsvReader(Reader):
         }[fault]
         return (
             f"{self.file.name}, line {self.file.line_at(offset)}: {what}. Close it and double each quote inside "
-            "the cell, or pass quoting=False if quotes are plain text in this file."
+            "the cell. Or pass escapechar='\\\\' if a backslash comes before such quotes, or quoting=False if quotes "
+            "are plain text in this file."
         )

@@ -8,22 +8,25 @@ __all__ = ['TextReader', 'ParquetReader', 'WorkbookReader', 'open_reader']
 # %% ../../../nbs/core/read/file_formats.ipynb #c6dae076
 import datetime
 import json
-import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
+from .cell_types import as_plain, plain_type
 from .csv_dialect import find_dialect
 from .csv_reader import CsvReader, text_cells
 from .file_paths import format_of
-from .input_file import Block, InputFile, Reader
+from .input_file import Block, InputFile, Reader, line_place
 from .json_reader import JsonReader
+from .labelled_lines import ConllReader, ConlluReader, FastTextReader
 from .read_options import BadRows, ReadError
 from that_nlp_library.core.read.table_header import (
     HEAD_ROWS,
@@ -51,35 +54,54 @@ class TextReader(Reader):
             if not any(text.strip() for text in texts):
                 raise file.empty()
 
-    def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:
+    def cuts(self, size: int) -> list[int]:
+        return self.file.cuts(0, size) if self.file.can_seek else []
+
+    def blocks(
+        self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
+    ) -> Generator[Block, None, None]:
         names, line, waiting = match_columns(wanted, self.names, self.file.name), 1, 0
-        with closing(self.file.lines()) as blocks:
-            for _, data in blocks:
+
+        def block(texts: pa.Array, end: int | None = None) -> Block:
+            nonlocal line
+            place, line = partial(line_place, self.file, start, line), line + len(texts)
+            return Block(dict.fromkeys(names, texts), len(texts), place, not self.file.wanted.lines_are_cells, end=end)
+
+        def blanks(count: int) -> Iterator[Block]:
+            return (block(pa.nulls(min(left, 2**16), pa.string())) for left in range(count, 0, -(2**16)))
+
+        with closing(self.file.lines(start, stop=stop)) as blocks:
+            for offset, data in blocks:
                 lines = data.rstrip(b"\r\n").splitlines()
+                trailing = len(data.splitlines()) - len(lines)  # no rows, unless more text follows
                 if lines:
-                    texts = pa.concat_arrays(
-                        [pa.nulls(waiting, pa.string()), pa.array([text or None for text in lines], pa.string())]
-                    )
-                    yield Block(dict.fromkeys(names, texts), len(texts), partial(_numbered, "line", line), typed=True)
-                    line, waiting = line + len(texts), 0
-                waiting += len(data.splitlines()) - len(lines)
+                    yield from blanks(waiting)
+                    end = offset + len(data) if self.file.can_seek and not trailing else None
+                    yield block(pa.array([text or None for text in lines], pa.string()), end)
+                waiting = trailing if lines else waiting + trailing
+        yield from blanks(0 if stop is None else waiting)
 
 # %% ../../../nbs/core/read/file_formats.ipynb #74646985
 class ParquetReader(Reader):
     "A Parquet file."
 
+    is_typed = True
+
     def __init__(self, file: InputFile) -> None:
         self.file = file
         with self._open() as parquet:
-            schema = parquet.schema_arrow
-        self.schema, self.names = schema, schema.names
+            schema, self.metadata = parquet.schema_arrow, parquet.metadata
+        self.schema, self.names = (
+            pa.schema(column.with_type(plain_type(column.type)) for column in schema),
+            schema.names,
+        )
         self.features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
 
     @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+    def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:
         with self.file.seekable() as stored:
             try:
-                yield pq.ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
+                yield pq.ParquetFile(stored, buffer_size=2**20, pre_buffer=False, **options)
             except (pa.ArrowInvalid, OSError) as error:
                 if getattr(error, "errno", None):
                     raise
@@ -88,18 +110,46 @@ class ParquetReader(Reader):
                     f"{self.file.name} is empty, cut off or not Parquet. Copy it again. ({detail})"
                 ) from None
 
-    def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:
+    def cuts(self, size: int) -> list[int]:
+        sizes = [self.metadata.row_group(index).total_byte_size for index in range(self.metadata.num_row_groups)]
+        return (np.flatnonzero(np.diff(np.cumsum(sizes) // size)) + 1).tolist()
+
+    def _repeating(self, names: Iterable[str]) -> list[str]:
+        "The columns of text whose stored size says little about their real one."
+        texts = {name for name in names if self.schema.field(name).type == pa.string()}
+        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        return sorted(
+            texts
+            & {
+                c.path_in_schema
+                for c in chunks
+                if c.has_dictionary_page and c.total_uncompressed_size < 64 * c.num_values
+            }
+        )
+
+    def blocks(
+        self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
+    ) -> Generator[Block, None, None]:
         stored = {name: self.names[index] for name, index in match_columns(wanted, self.names, self.file.name).items()}
-        row = 1
-        with self._open() as parquet:
-            for index in range(parquet.num_row_groups):
+        row, repeating = (
+            1 + sum(self.metadata.row_group(index).num_rows for index in range(start)),
+            self._repeating(stored.values()),
+        )
+        with self._open(metadata=self.metadata, read_dictionary=repeating) as parquet:
+            for index in range(start, parquet.num_row_groups if stop is None else stop):
                 group = parquet.metadata.row_group(index)
-                # The stored size says little about a column of repeated values, hence the cap.
-                size = min(self.file.block_bytes * group.num_rows // max(group.total_byte_size, 1), 8192) or 1
+                size, end = (
+                    min(self.file.block_bytes * group.num_rows // max(group.total_byte_size, 1), 8192) or 1,
+                    row + group.num_rows,
+                )
                 for batch in parquet.iter_batches(size, [index], list(set(stored.values())), use_threads=False):
-                    columns = {name: batch[spelling] for name, spelling in stored.items()}
-                    yield Block(columns, batch.num_rows, partial(_numbered, "row", row), typed=True)
-                    row += batch.num_rows
+                    longest = sum(pc.max(pc.binary_length(batch[name].dictionary)).as_py() or 0 for name in repeating)
+                    for first in range(0, len(batch), step := max(8 * self.file.block_bytes // (longest + 1), 1)):
+                        part = batch.slice(first, step)
+                        columns = {name: as_plain(part[spelling]) for name, spelling in stored.items()}
+                        place, row = partial(_numbered, "row", row), row + len(part)
+                        yield Block(columns, len(part), place, typed=True, end=index + 1 if row == end else None)
 
 # %% ../../../nbs/core/read/file_formats.ipynb #be25e5f6
 def _cell_text(value: Any) -> str:
@@ -130,18 +180,32 @@ class WorkbookReader(Reader):
             header, found = declared_header(rows, wanted)
             header = header if found else guessed_header(rows)
             if found or not wanted:
-                warn_of_title(rows, header, header + 1, file.name, declared=bool(wanted))
-        self._layout = lay_out(rows, header, file.options)
+                warn_of_title(rows, header, header + 1, file, declared=bool(wanted))
+        self._layout = lay_out(rows, header, file.options, file)
         self.names = self._layout.names
 
     @staticmethod
     def _rows(sheet: Any) -> Iterator[list[str]]:
+        "The rows as text. A cell that is merged down a column counts for each of its rows."
         width = sheet.end[1] + 1  # The rows come without the empty columns to the left of the table.
-        return ([""] * (width - len(row)) + list(map(_cell_text, row)) for row in sheet.iter_rows())
+        merged = {first: last[0] for first, last in sheet.merged_cell_ranges or () if first[1] == last[1] < width}
+        running: dict[int, tuple[int, str]] = {}
+        for number, cells in enumerate(sheet.iter_rows()):
+            row = [""] * (width - len(cells)) + list(map(_cell_text, cells))
+            for column in range(width) if merged else ():
+                if (number, column) in merged:
+                    running[column] = merged[number, column], row[column]
+                elif number <= running.get(column, (-1, ""))[0]:
+                    row[column] = running[column][1]
+            yield row
 
     def _choose_sheet(self, workbook: CalamineWorkbook, wanted: Sequence[str]) -> Any:
         names, asked = workbook.sheet_names, self.file.options.sheet
-        if asked is not None:
+        if asked is None:
+            names = [
+                sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible
+            ] or names
+        else:
             if asked not in names and asked not in range(len(names)):
                 raise ReadError(f"{self.file.name} has no sheet {asked!r}. Its sheets are {names}.")
             names = [asked if isinstance(asked, str) else names[asked]]
@@ -157,13 +221,19 @@ class WorkbookReader(Reader):
         others = (workbook.get_sheet_by_name(name) for name in names[names.index(best.name) + 1 :])
         if not wanted and any(sheet.end for sheet in others):
             message = f"{self.file.name} has the sheets {names}. Only {best.name!r} is read; pass sheet= to choose."
-            warnings.warn(message, stacklevel=2)
+            self.file.warn(message)
         return best
 
-    def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:
-        positions = self._layout.select(wanted, self.file.name)
+    def blocks(
+        self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
+    ) -> Generator[Block, None, None]:
+        positions, keeps_empty = self._layout.select(wanted, self.file.name), self.file.wanted.empty_rows
         numbered = islice(enumerate(self._rows(self._sheet), start=1), self._layout.start, None)
-        filled = ((f"row {number}", row) for number, row in numbered if not is_blank(row))
+        filled = (
+            (f"row {number}", row)
+            for number, row in numbered
+            if (keeps_empty or not is_blank(row)) and not self._layout.is_header(row)
+        )
         while batch := list(islice(filled, 4096)):
             places, rows = zip(*batch, strict=True)
             marks = "." + (self.file.options.decimal or "").strip(".")
@@ -177,7 +247,9 @@ def open_reader(file: InputFile, wanted: Sequence[str] = ()) -> Reader:
     if format in ("json", "jsonl", "parquet"):
         if options.columns is not None:
             raise ReadError(f"{file.name} names its own columns. columns= is for files with no header: leave it out.")
-        return ParquetReader(file) if format == "parquet" else JsonReader(file)
+        return ParquetReader(file) if format == "parquet" else JsonReader(file, wanted)
+    if format in ("conll", "conllu", "fasttext"):
+        return {"conll": ConllReader, "conllu": ConlluReader, "fasttext": FastTextReader}[format](file)
     if format == "xlsx":
         return WorkbookReader(file, wanted)
     if format != "text":

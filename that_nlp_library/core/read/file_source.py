@@ -14,14 +14,15 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import compress, repeat
+from itertools import compress, islice, product, repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
-from ..base.columns import require_columns
+from ..base.columns import WantedColumns, require_columns
 from .cell_types import DECIDING_ROWS, NAMED_TYPES, ColumnType, TypeGuess
 from .file_formats import open_reader
 from that_nlp_library.core.read.file_paths import (
@@ -35,6 +36,7 @@ from that_nlp_library.core.read.file_paths import (
 from .input_file import BLOCK_BYTES, Block, InputFile, Reader
 from .read_options import BadRows, ReadError, ReadOptions
 from .table_header import fold, match_columns
+from .web_file import without_secrets
 
 # %% ../../../nbs/core/read/file_source.ipynb #b93e5c18
 def _warn_of_odd_cell(guess: TypeGuess, name: str, source: str) -> None:
@@ -45,6 +47,15 @@ def _warn_of_odd_cell(guess: TypeGuess, name: str, source: str) -> None:
             f"Correct the value, or pass column_types={{{name!r}: 'str'}} to confirm that.",
             stacklevel=2,
         )
+
+
+def _without(cells: Any, markers: list[str]) -> Any:
+    if isinstance(cells, list):
+        return [None if not isinstance(cell, list | dict) and str(cell).strip() in markers else cell for cell in cells]
+    if pa.types.is_nested(cells.type):
+        return cells
+    is_marker = pc.is_in(pc.utf8_trim_whitespace(cells.cast(pa.string())), pa.array(markers))
+    return pc.if_else(is_marker, pa.scalar(None, cells.type), cells)
 
 
 class FileSource:
@@ -60,17 +71,24 @@ class FileSource:
         *,
         scan_all: bool = False,  # let every row decide the types, at the price of one more pass
         block_bytes: int = BLOCK_BYTES,  # the size of a block, which changes no result
+        wanted: WantedColumns | None = None,  # what else the declaration says about the columns
     ) -> None:
         self.paths, self.options = expand_paths(paths, options.format), options
+        self.wanted = wanted or WantedColumns([], [])
+        self._said: set[str] = set()
+        self.codes: list[str] = []  # the columns of classes that are text because 1.1 is not 1.10
+        self.number_texts: list[str] = []  # the columns of JSON that hold numbers as text
+        self._opened: dict[int, Reader] = {}  # for reading many stretches
         others = len(self.paths) - 1
         self.name = file_name(self.paths[0]) + (f" and {others} more file{'s' * (others > 1)}" if others else "")
         self._names_repeat = len(set(map(file_name, self.paths))) < len(set(self.paths))
         self._block_bytes, self._reads_all = block_bytes, needed is None
         self._needed = [name for name in dict.fromkeys(needed or ()) if name not in optional]
-        self._declared = list(dict.fromkeys([*(needed or ()), *optional, *text_columns]))
+        self._declared = list(dict.fromkeys([*(needed or self.wanted.needed), *optional, *text_columns]))
         first = self._reader(0)
         names = self._find_columns(first, list(dict.fromkeys([*(needed or ()), *optional])))
         self._types = self._find_types(first, names, text_columns, math.inf if scan_all else DECIDING_ROWS)
+        self._warn_of_nested_texts(first, [name for name in text_columns if name in names])
         self._features = self._features_of(first)
         metadata = {"huggingface": json.dumps({"info": {"features": self._features}})} if self._features else None
         self.schema = pa.schema({name: column.type for name, column in self._types.items()}, metadata)
@@ -82,17 +100,67 @@ class FileSource:
 
     def file_tables(self, index: int, skipped: Counter[str] | None = None) -> Generator[pa.Table, None, None]:
         "The rows of `paths[index]`."
-        bad_rows, reader, name = self._bad_rows(skipped), self._reader(index), self._file(index).name
-        self._check_header(reader, name)
+        with closing(self.blocks(index, skipped)) as blocks:
+            yield from (table for table, _ in blocks if len(table))
+
+    def blocks(
+        self, index: int, skipped: Counter[str] | None = None, start: int = 0, stop: int | None = None, size: int = 0
+    ) -> Generator[tuple[pa.Table, Block], None, None]:
+        "The rows of `paths[index]` between two positions, about `size` bytes at a time, each table with its block."
+        bad_rows, name = self._bad_rows(skipped), self._file(index).name
+        if (reader := self._opened.get(index) if start else None) is None:
+            reader = self._reader(index, size)
+            self._check_header(reader, name)
+            self._check_classes(reader, name)
+        if start or stop:
+            self._opened = dict([*self._opened.items()][-255:]) | {index: reader}
+        with closing(self._blocks(reader, self.schema.names, bad_rows, start, stop)) as blocks:
+            yield from ((self._convert(block, name, bad_rows), block) for block in blocks)
+
+    def cuts(self, index: int, size: int) -> list[int]:
+        "`Reader.cuts` of `paths[index]`."
+        return self._reader(index).cuts(size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}
+
+    def _blocks(
+        self, reader: Reader, names: list[str], bad_rows: BadRows, *between: Any
+    ) -> Generator[Block, None, None]:
+        "The reader's blocks, in which `na_values` are missing."
+        given = self.options.na_values or []
+        markers = (
+            {name: given for name in names}
+            if isinstance(given, list)
+            else {name: given[key] for key in given for name in names if fold(key) == fold(name)}
+        )
+        with closing(reader.blocks(names, bad_rows, *between)) as blocks:
+            for block in blocks:
+                for name in (name for name in block.columns if markers.get(name)):
+                    block.columns[name] = _without(block.columns[name], markers[name])
+                yield block
+
+    def _check_classes(self, reader: Reader, name: str) -> None:
         for column, feature in self._features_of(reader).items():
             if feature != self._features.get(column, feature) and "ClassLabel" in json.dumps(feature):
                 raise ReadError(
                     f"{name} numbers the classes of {column!r} unlike the first file. Save both with one list."
                 )
-        with closing(reader.blocks(self.schema.names, bad_rows)) as blocks:
-            for block in blocks:
-                if (table := self._convert(block, name, bad_rows)).num_rows:
-                    yield table
+
+    def _warn_of_nested_texts(self, first: Reader, names: list[str]) -> None:
+        names = [name for name in names if name not in (*self.wanted.nested, *self.wanted.classes)]
+        if first.has_header or not names:
+            return
+        with closing(first.blocks(names, BadRows(True, Counter()))) as blocks:
+            for block, name in product(islice(blocks, 1), names):
+                row = next((row for row, cell in enumerate(block.columns[name]) if isinstance(cell, list | dict)), None)
+                if row is not None and name not in (self.options.column_types or ()):
+                    warnings.warn(
+                        f"{self._file(0).name}, {block.place(row)}: {name!r} holds a list or an object, which is taken "
+                        f"as JSON text. Join it with derive=, use a task such as TokenTags or Chat, or pass "
+                        f"column_types={{{name!r}: 'str'}} to confirm.",
+                        stacklevel=2,
+                    )
 
     def digest(self, whole: bool) -> str:
         "A hash of the options and the content. Without `whole`, large files are only sampled."
@@ -100,12 +168,13 @@ class FileSource:
         parts = [self.options.to_dict(), formats, content_digest(self.paths, whole)]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
-    def _file(self, index: int) -> InputFile:
+    def _file(self, index: int, size: int = 0) -> InputFile:
         path = self.paths[index]
-        return InputFile(path, self.options, path.split("?")[0] if self._names_repeat else "", self._block_bytes)
+        name = without_secrets(path) if self._names_repeat else ""
+        return InputFile(path, self.options, name, size or self._block_bytes, self.wanted, self._said)
 
-    def _reader(self, index: int) -> Reader:
-        return open_reader(self._file(index), self._declared)
+    def _reader(self, index: int, size: int = 0) -> Reader:
+        return open_reader(self._file(index, size), self._declared)
 
     def _bad_rows(self, skipped: Counter[str] | None = None) -> BadRows:
         return BadRows(self.options.on_bad_rows == "skip", Counter() if skipped is None else skipped)
@@ -157,9 +226,8 @@ class FileSource:
         types: dict[str, ColumnType] = {}
         if first.schema is not None:
             for name, index in match_columns(names, first.names, self.name).items():
-                stored = first.schema.types[index]
-                if stored != pa.null():
-                    types[name] = ColumnType(stored.value_type if pa.types.is_dictionary(stored) else stored)
+                if (stored := first.schema.types[index]) != pa.null():
+                    types[name] = ColumnType(stored)
         for name, kind in (self.options.column_types or {}).items():
             if found := match_columns([name], names, self.name):
                 types[names[found[name]]] = ColumnType(NAMED_TYPES[kind], declared=True)
@@ -168,13 +236,15 @@ class FileSource:
             ):
                 require_columns([name], self._present, f"{self.name}, but column_types= names it")
         types |= dict.fromkeys(text_columns, ColumnType(pa.string()))
-        guesses = {name: TypeGuess(rows) for name in names if name not in types}
+        types |= dict.fromkeys(() if first.has_header else self.wanted.nested, ColumnType(pa.string()))
+        types |= dict.fromkeys(() if first.is_typed else self.wanted.verbatim, ColumnType(pa.string()))
+        guesses = {name: TypeGuess(rows, name in self.wanted.classes) for name in names if name not in types}
         for index in range(len(self.paths)):
             if not (undecided := [name for name, guess in guesses.items() if not guess.done]):
                 break
             reader = self._reader(index) if index else first
             # Bad rows are reported when the rows are read for use.
-            with closing(reader.blocks(undecided, BadRows(True, Counter()))) as blocks:
+            with closing(self._blocks(reader, undecided, BadRows(True, Counter()))) as blocks:
                 for block in blocks:
                     for name, cells in block.columns.items():
                         if not guesses[name].done:
@@ -183,6 +253,8 @@ class FileSource:
                     if all(guess.done for guess in guesses.values()):
                         break
         types |= {name: guess.result() for name, guess in guesses.items()}
+        self.codes = [name for name, guess in guesses.items() if guess.has_codes]
+        self.number_texts = [name for name, guess in guesses.items() if guess.has_number_texts]
         # A separator at the end of each line makes a column with no name and no value.
         unused = [name for name, guess in guesses.items() if name.startswith("Unnamed: ") and guess.type == pa.null()]
         return {name: types[name] for name in names if not (self._reads_all and name in unused)}

@@ -10,11 +10,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from .input_file import Block, InputFile, Reader
+from .file_paths import format_of
+from .input_file import Block, InputFile, Reader, line_place
+from .json_documents import rows_of_document
 from .read_options import BadRows, ReadError
 from .table_header import fold, match_columns
 
@@ -32,17 +34,20 @@ def _make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_make_object, parse_constant={"Infinity": 1e999, "-Infinity": -1e999}.get)
-_Rows = Generator[tuple[list[dict[str, Any]], Callable[[int], str]], None, None]
+_Rows = Generator[tuple[list[dict[str, Any]], Callable[[int], str], int | None], None, None]  # as in a `Block`
 _NOT_AN_OBJECT = 'a row must be an object such as {"text": "Soft"}.'
 
 
-def _line_rows(file: InputFile, bad_rows: BadRows) -> _Rows:
+def _line_rows(file: InputFile, bad_rows: BadRows, start: int = 0, stop: int | None = None) -> _Rows:
     def message(line: int, fault: str) -> str:
-        return f"{file.name}, line {line}: {fault}"
+        return f"{file.name}, {line_place(file, start, line)}: {fault}"
+
+    def place(numbers: list[int], row: int) -> str:
+        return line_place(file, start, numbers[row])
 
     number = 0
-    with closing(file.lines()) as blocks:
-        for _, data in blocks:
+    with closing(file.lines(start, stop=stop)) as blocks:
+        for offset, data in blocks:
             rows, numbers = [], []
             for line in data.splitlines():
                 number += 1
@@ -59,11 +64,7 @@ def _line_rows(file: InputFile, bad_rows: BadRows) -> _Rows:
                     numbers.append(number)
                 else:
                     bad_rows.report("not a JSON object", partial(message, number, fault))
-            yield rows, partial(_line_place, numbers)
-
-
-def _line_place(numbers: list[int], row: int) -> str:
-    return f"line {numbers[row]}"
+            yield rows, partial(place, numbers), offset + len(data) if file.can_seek else None
 
 # %% ../../../nbs/core/read/json_reader.ipynb #b7aeda15
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -73,7 +74,7 @@ def _skip_space(text: str, position: int) -> int:
     return _SPACE.match(text, position).end()  # type: ignore[union-attr]
 
 
-def _array_rows(file: InputFile, bad_rows: BadRows) -> _Rows:
+def _array_rows(file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
     def place(item: int, line: int) -> str:
         return f"line {line} (item {item})"
 
@@ -109,7 +110,7 @@ def _array_rows(file: InputFile, bad_rows: BadRows) -> _Rows:
                     bad_rows.report("not a JSON object", partial(message, item, start_line, _NOT_AN_OBJECT))
                 position, line, item = end, start_line + text.count("\n", start, end), item + 1
             text = text[position:]
-            yield rows, places.__getitem__
+            yield rows, places.__getitem__, None
             if len(text) > limit + file.block_bytes:
                 fault += f", or the item is longer than max_row_bytes={limit}"
                 break
@@ -117,24 +118,67 @@ def _array_rows(file: InputFile, bad_rows: BadRows) -> _Rows:
         fault = "Text follows the array" if text.lstrip().startswith("]") else fault
         raise ReadError(message(item, fault_line, f"this is not JSON ({fault}). Repair the file, or export it again."))
 
+# %% ../../../nbs/core/read/json_reader.ipynb #50db640f
+def _document(file: InputFile) -> dict[str, Any] | None:
+    "The object that is all of `file`, or None if the file has an object on each line."
+    text, limit, first_end = "", 8 * file.options.max_row_bytes, 0
+    with closing(file.texts(2**16)) as texts:
+        for more in texts:
+            text += more if text else more.lstrip()
+            if not first_end and "\n" in more and (first_end := text.find("\n") + 1):
+                with suppress(ValueError, RecursionError):
+                    _DECODER.decode(text[:first_end])
+                    if text[first_end:].strip() or any(map(str.strip, texts)):
+                        return None
+            if len(text) > limit:
+                return None
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        if text[:first_end].strip() == "{" and getattr(error, "msg", "") != "Extra data":
+            raise ReadError(
+                f"{file.name}, line {getattr(error, 'lineno', 1)}: this is not JSON ({getattr(error, 'msg', error)}). "
+                "Repair the file, or export it again."
+            ) from None
+        return None
+
+
+def _listed_rows(items: list[Any], file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
+    for first in range(0, len(items), 1024):
+        rows = {f"item {number}": row for number, row in enumerate(items[first : first + 1024], first + 1)}
+        for place in [place for place, row in rows.items() if not isinstance(row, dict)]:
+            bad_rows.report("not a JSON object", partial("{}, {}: {}".format, file.name, place, _NOT_AN_OBJECT))
+            del rows[place]
+        yield list(rows.values()), list(rows).__getitem__, None
+
 # %% ../../../nbs/core/read/json_reader.ipynb #88ccb0c7
 class JsonReader(Reader):
-    "A file of JSON Lines, or one JSON array."
+    "A file of JSON Lines, one JSON array or one JSON object."
 
-    has_header = False
+    has_header, is_typed = False, True
 
-    def __init__(self, file: InputFile) -> None:
+    def __init__(self, file: InputFile, wanted: Sequence[str] = ()) -> None:
         self.file, self.names = file, []
         with closing(file.texts(2**12)) as texts:
             first = next((text.lstrip()[0] for text in texts if text.strip()), None)
         if first is None:
             raise file.empty()
-        self._rows = _array_rows if first == "[" else _line_rows
+        self._rows: Callable[..., _Rows] = _array_rows if first == "[" else _line_rows
+        is_lines = (file.options.format or format_of(file.path)) == "jsonl" and file.options.records is None
+        if first == "{" and not is_lines and (document := _document(file)) is not None:
+            self._rows = partial(_listed_rows, rows_of_document(document, file, wanted))
+        elif file.options.records is not None:
+            raise ReadError(
+                f"records= is for a file that is one JSON object of at most 8 times max_row_bytes. {file.name} is not."
+            )
+
+    def cuts(self, size: int) -> list[int]:
+        return self.file.cuts(0, size) if self._rows is _line_rows and self.file.can_seek else []
 
     def find_names(self, wanted: Sequence[str] | None) -> list[str]:
         names: dict[str, str] = {}
         with closing(self._rows(self.file, BadRows(self.file.options.on_bad_rows == "skip", Counter()))) as blocks:
-            for rows, _ in blocks:
+            for rows, *_ in blocks:
                 for keys in dict.fromkeys(map(tuple, rows)):
                     for key in keys:
                         names.setdefault(fold(key), key)
@@ -142,17 +186,22 @@ class JsonReader(Reader):
                     break
         return list(names.values())
 
-    def blocks(self, wanted: Sequence[str], bad_rows: BadRows) -> Generator[Block, None, None]:
-        with closing(self._rows(self.file, bad_rows)) as blocks:
-            for rows, place in blocks:
+    def blocks(
+        self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
+    ) -> Generator[Block, None, None]:
+        with closing(self._rows(self.file, bad_rows, start, stop)) as blocks:
+            for rows, place, end in blocks:
                 spellings: dict[tuple[str, ...], list[str | None]] = {}
                 records = []
                 for index, row in enumerate(rows):
                     keys = row.written if isinstance(row, _Repeating) else tuple(row)
                     if keys not in spellings:
-                        found = match_columns(wanted, keys, f"{self.file.name}, {place(index)},")
+                        try:
+                            found = match_columns(wanted, keys, "")
+                        except ReadError as error:
+                            raise ReadError(f"{self.file.name}, {place(index)},{error}") from None
                         spellings[keys] = [keys[found[name]] if name in found else None for name in wanted]
                     records.append(list(map(row.get, spellings[keys])))  # type: ignore[arg-type]
                 if rows:
                     columns = dict(zip(wanted, map(list, zip(*records, strict=True)), strict=True))
-                    yield Block(columns, len(rows), place, typed=True)
+                    yield Block(columns, len(rows), place, typed=True, end=end)

@@ -10,10 +10,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from .file_paths import _size
-from .file_source import FileSource
+from .file_paths import stored_size
+from .source import Source, Stretch
 
 # %% ../../../nbs/core/read/pieces.ipynb #59a098d2
 _PIECES_WANTED, _LEAST_BYTES, _MOST_BYTES = 256, 4 * 2**20, 32 * 2**20
@@ -21,7 +23,7 @@ _PIECES_WANTED, _LEAST_BYTES, _MOST_BYTES = 256, 4 * 2**20, 32 * 2**20
 
 @dataclass
 class Piece:
-    "Consecutive rows of one source."
+    "Some rows of one source."
 
     origin: str  # the source: train, validation or test
     first_row: int
@@ -29,6 +31,7 @@ class Piece:
     skipped: Counter[str] = field(default_factory=Counter)  # unreadable rows, by reason
     file: int = 0
     number: int = 0  # within the file
+    numbers: NDArray[np.int64] | None = None  # of all its rows, if they are not consecutive
 
     def __len__(self) -> int:
         return sum(map(len, self.tables))
@@ -56,21 +59,35 @@ def cut_into_pieces(
 class Cutter:
     "Cuts the files of one source. It pickles."
 
-    def __init__(self, origin: str, source: FileSource) -> None:
-        self.origin, self.source, self.files = origin, source, len(source.paths)
-        sampled = source.paths[:: -(-self.files // 8)]
-        self.stored_bytes = sum(map(_size, sampled)) * self.files // len(sampled)  # an estimate
+    def __init__(self, origin: str, source: Source, first_row: int = 0, first_file: int = 0) -> None:
+        if not source.paths:
+            raise TypeError(
+                f"Workers read files, and {source.name} is not one. Write it with to_parquet, and declare that path."
+            )
+        self.origin, self.source, self.files, self.first_row, self.first_file = (
+            origin,
+            source,
+            source.units,
+            first_row,
+            first_file,
+        )
+        sampled = source.paths[:: -(-len(source.paths) // 8)]
+        self.stored_bytes = sum(map(stored_size, sampled)) * len(source.paths) // len(sampled)  # an estimate
         self.piece_bytes = min(max(self.stored_bytes // _PIECES_WANTED, _LEAST_BYTES), _MOST_BYTES)
 
     def count(self, file: int) -> int:
         "The number of rows in a file."
-        return sum(map(len, self.source.file_tables(file)))
+        return sum(map(len, self.source.read(Stretch(file, 0, None), Counter())))
 
     def cut(self, file: int, first_row: int) -> Iterator[Piece]:
         "The pieces of a file: at least one, though it may be empty."
         skipped: Counter[str] = Counter()
-        tables = self.source.file_tables(file, skipped)
-        return cut_into_pieces(self.origin, tables, skipped, first_row, self.piece_bytes, file)
+        tables = self.source.read(Stretch(file, 0, None), skipped)
+        for piece in cut_into_pieces(
+            self.origin, tables, skipped, self.first_row + first_row, self.piece_bytes, self.first_file + file
+        ):
+            self.source.names.seen(file, first_row, piece.first_row - self.first_row + len(piece))
+            yield piece
 
     def pieces(self) -> Iterator[Piece]:
         "The pieces of all files, read one after the other."

@@ -15,8 +15,12 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
+from ..base.arguments import listed
+
 # %% ../../../nbs/core/read/read_options.ipynb #904199ec
-_FORMATS = {name: name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text")}
+_FORMATS = {
+    name: name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text", "conll", "conllu", "fasttext")
+}
 _FORMATS |= {"ndjson": "jsonl", "txt": "text", "excel": "xlsx"}
 _TYPES = {name: name for name in ("str", "int", "float", "bool")}
 _TYPES |= {"text": "str", "string": "str", "int64": "int", "float64": "float"}
@@ -41,6 +45,18 @@ def _separator(sep: Any) -> str:
     if not isinstance(sep, str) or len(sep) != 1 or not sep.isascii() or sep in '"\r\n\0':
         raise ValueError(f"sep must be one ASCII character other than a quote or a line break, not {sep!r}.")
     return sep
+
+
+def _character(option: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in "\r\n\0":
+        raise ValueError(f"{option} must be one ASCII character other than a line break, not {value!r}.")
+    return value
+
+
+def _na_values(values: Any) -> list[str] | dict[str, list[str]]:
+    if isinstance(values, Mapping):
+        return {str(column): sorted(map(str, listed(markers))) for column, markers in values.items()}
+    return sorted(map(str, listed(values)))
 
 
 def _encoding(encoding: Any) -> str:
@@ -88,6 +104,10 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "decimal": lambda value: _one_of("decimal", value, {".": ".", ",": ","}),
     "on_bad_rows": lambda value: _one_of("on_bad_rows", value, {"error": "error", "skip": "skip"}),
     "max_row_bytes": lambda value: _whole_number("max_row_bytes", value, 1),
+    "quotechar": lambda value: _character("quotechar", value),
+    "escapechar": lambda value: _character("escapechar", value),
+    "na_values": _na_values,
+    "records": str,
 }
 
 # %% ../../../nbs/core/read/read_options.ipynb #c18e9165
@@ -106,11 +126,17 @@ class ReadOptions:
     decimal: str | None = None
     on_bad_rows: str = "error"
     max_row_bytes: int = 16 * 2**20
+    quotechar: str = '"'
+    escapechar: str | None = None
+    na_values: Any = None
+    records: str | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
             object.__setattr__(self, field.name, field.default if value is None else _CHECKS[field.name](value))
+        if len(marks := [mark for mark in (self.sep, self.quotechar, self.escapechar) if mark]) > len(set(marks)):
+            raise ValueError(f"sep, quotechar and escapechar must differ, but they are {marks}.")
 
     @classmethod
     def of(cls, given: "ReadOptions | Mapping[str, Any] | None") -> "ReadOptions":
@@ -138,6 +164,12 @@ class ReadOptions:
         if isinstance(self.columns, Mapping):
             return dict(self.columns)
         return {name: position for position, name in enumerate(self.columns or ())}
+
+    @property
+    def quote_style(self) -> dict[str, Any]:
+        "The `csv` module's arguments for quotes that are not the usual ones."
+        is_usual = (self.quotechar, self.escapechar) == ('"', None)
+        return {} if is_usual else {"quotechar": self.quotechar, "escapechar": self.escapechar}
 
 # %% ../../../nbs/core/read/read_options.ipynb #2dda8e0c
 class ReadError(ValueError):

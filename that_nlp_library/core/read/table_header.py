@@ -8,12 +8,13 @@ __all__ = ['Row', 'SPACES', 'HEAD_ROWS', 'fold', 'match_columns', 'is_blank', 'd
 
 # %% ../../../nbs/core/read/table_header.ipynb #cb82c2e3
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ..base.columns import some
+from .input_file import InputFile
 from .read_options import ReadError, ReadOptions
 
 # %% ../../../nbs/core/read/table_header.ipynb #05273598
@@ -93,6 +94,17 @@ def guessed_header(rows: Sequence[Row]) -> int:
     return used[0] if used else 0
 
 # %% ../../../nbs/core/read/table_header.ipynb #b2299de4
+def _written(row: Row) -> tuple[str, ...]:
+    return tuple(cell.lstrip("\ufeff").strip(SPACES + '"') for cell in row[: _filled(row)])
+
+
+def _has_row_names(names: list[str], rows: Sequence[Row]) -> bool:
+    "Whether each row starts with a number of its own that the header does not name, as R's write.table has it."
+    rows = [row for row in rows if not is_blank(row)]
+    numbers = {row[0] for row in rows if len(row) == len(names) + 1 and row[0].isdigit()}
+    return len(numbers) == len(rows) > 1 and len(names) > 1 and any(row[-1].strip(SPACES) for row in rows)
+
+
 @dataclass(frozen=True)
 class Layout:
     "Where the columns of a table are."
@@ -101,18 +113,25 @@ class Layout:
     positions: list[int]
     width: int  # a row with a value past it has too many fields
     start: int  # the index of the first row of data
+    header: tuple[str, ...] = ()  # as it is written, if it has several names
+
+    def is_header(self, row: Row) -> bool:
+        "Whether `row` is the header again, as in files that were joined."
+        return bool(self.header) and _written(row) == self.header
 
     def select(self, wanted: Iterable[str], source: str) -> dict[str, int]:
         "The position in a row of each of `wanted` that is there."
         return {name: self.positions[index] for name, index in match_columns(wanted, self.names, source).items()}
 
 
-def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions) -> Layout:
+def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions, file: InputFile | None = None) -> Layout:
     "The layout of the table that starts with `rows`. Where `columns=` names them, there may be no `header`."
     if options.columns is None:
         assert header is not None
         names = [cell.strip() or f"Unnamed: {position}" for position, cell in enumerate(rows[header])]
-        return Layout(names, list(range(len(names))), len(names), header + 1)
+        names = ["Unnamed: 0", *names] if _has_row_names(names, rows[header + 1 :]) else names
+        written = _written(rows[header])
+        return Layout(names, list(range(len(names))), len(names), header + 1, written if len(written) > 1 else ())
     given = options.positions
     used = [index for index, row in enumerate(rows) if not is_blank(row)]
     if header is None and used:
@@ -123,13 +142,25 @@ def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions) -> La
     widths = [len(rows[index]) for index in used if index >= start] or [0]
     # A dict picks some columns of many. A list names all, or the first few of rows that all have more.
     width = max(widths) if isinstance(options.columns, dict) else min(widths)
-    return Layout(list(given), list(given.values()), max(width, max(given.values()) + 1), start)
+    wider = (rows[index] for index in used if index >= start and _filled(rows[index]) > len(given))
+    if file and not isinstance(options.columns, dict) and width > len(given) and (row := next(wider, None)):
+        fix = (
+            "for whole lines as text, pass format='text'"
+            if len(given) == 1
+            else f"or pick some by position, as in columns={given}"
+        )
+        file.warn(
+            f"{file.name}: columns= names {len(given)} of {width} fields, so only the first are read, and of the row "
+            f"{some(row, 8)} the rest is left out. Name them all; {fix}."
+        )
+    written = () if header is None or _filled(rows[header]) < 2 else _written(rows[header])
+    return Layout(list(given), list(given.values()), max(width, max(given.values()) + 1), start, written)
 
 # %% ../../../nbs/core/read/table_header.ipynb #bbbb48bf
-def warn_of_title(rows: Sequence[Row], header: int, line: int, source: str, declared: bool) -> None:
+def warn_of_title(rows: Sequence[Row], header: int, line: int, file: InputFile, declared: bool) -> None:
     "Warn if what stands above `header`, which is on `line`, might be data."
     above = [_filled(row) for row in rows[:header] if not is_blank(row)]
     looks_like_data = sum(width >= _filled(rows[header]) for width in above) > 2 and not is_blank(rows[header - 1])
     if looks_like_data or (above and not declared):
-        message = f"{source}: line {line} is taken as the header and the text above it as a title."
-        warnings.warn(f"{message} Pass header_line= to confirm or change that.", stacklevel=2)
+        message = f"{file.name}: line {line} is taken as the header and the text above it as a title."
+        file.warn(f"{message} Pass header_line= to confirm or change that.")

@@ -85,8 +85,8 @@ def _traced(stage: TextStage, row: pa.Table, title: str, notes: list[str]) -> Ex
 # %% ../../../nbs/core/reporting/explain.ipynb #e8f18f03
 def explain_row(stage: TextStage, number: int, row: pa.Table, stored: pa.Table | None) -> Explanation:
     "Row `number` of a split, from its selected `row`. `stored` is the finished row, if it was kept."
-    copy = "An upsampled copy of row" if row[COPY][0].as_py() else "Row"
-    notes = [f"{copy} {row[ROW][0].as_py()} of {stage.source_name}, counting from 0."]
+    place = stage.names.describe(row[ROW][0].as_py())
+    notes = [f"{'An upsampled copy of r' if row[COPY][0].as_py() else 'R'}{place[1:]}, counting from 0."]
     result = _traced(stage, row, f"Row {number} of {stage.split}", notes)
     if stored and [stored[name][0].as_py() for name in stage.task.inputs] != result.steps.iloc[-1, 1:].tolist():
         notes.append("main_ddict holds another text: a step has changed, or has a state that no seed decides.")

@@ -17,7 +17,7 @@ from ..base.spool import spool
 from ..base.tables import rechunk
 from ..base.tally import Tally
 from ..base.workers import Pace
-from ..batches.feeds import StreamFeed
+from ..batches.stream_feed import StreamFeed
 from ..plan.plan import Plan
 from ..process.run import Run
 from ..process.text_stage import TextStage

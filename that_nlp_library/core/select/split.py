@@ -6,16 +6,21 @@
 __all__ = ['canonical', 'hash_strings', 'hash_texts', 'needs_all_rows', 'by_threshold', 'by_rank']
 
 # %% ../../../nbs/core/select/split.ipynb #00dc1b23
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from ..base.ragged import Ragged
 from ..base.randomness import Keys, derive, uniform
+from ..base.tables import strings_of
 from ..plan.spec import Spec
 
-# %% ../../../nbs/core/select/split.ipynb #5cadf711
+# %% ../../../nbs/core/select/split.ipynb #254a9cc6
 def canonical(text: str) -> str:
     "`text` with its case folded and its spaces collapsed."
     text = text.casefold().strip()
@@ -24,17 +29,40 @@ def canonical(text: str) -> str:
 
 
 def hash_strings(strings: list[str]) -> Keys:
-    return np.fromiter((xxh3_64_intdigest(string.encode()) for string in strings), np.uint64, len(strings))
+    return np.fromiter(map(xxh3_64_intdigest, map(str.encode, strings)), np.uint64, len(strings))
 
 
-def hash_texts(columns: list[list[str]]) -> Keys:
-    "One hash for each row of a column of texts, or of the two columns of a pair."
-    first, *others = (hash_strings(list(map(canonical, texts))) for texts in columns)
+_FOLDED = bytes(32 if chr(code).isspace() and code < 128 else code for code in bytes(range(256)).lower())
+
+
+def _hash_canonical(column: Any) -> Keys:
+    "Plain ASCII is folded for the whole column at once, and only the other rows go through `canonical`."
+    column = pa.array(column, pa.string()) if isinstance(column, list) else column
+    texts = (
+        pa.concat_arrays([*column.cast(pa.large_binary()).chunks, pa.array([], pa.large_binary())])
+        if isinstance(column, pa.ChunkedArray)
+        else pa.concat_arrays([column.cast(pa.large_binary())])
+    )
+    raw = Ragged.from_bytes(texts, np.uint8)
+    folded = raw.with_values(np.frombuffer(raw.values.tobytes().translate(_FOLDED), np.uint8))
+    rows, is_space, filled = strings_of(folded.to_bytes()), folded.values == 32, np.flatnonzero(raw.lengths)
+    at_an_end = filled[is_space[raw.offsets[filled]] | is_space[raw.offsets[filled + 1] - 1]]
+    for row in np.union1d(raw.rows_of(np.flatnonzero(is_space[1:] & is_space[:-1])), at_an_end).tolist():
+        rows[row] = b" ".join(rows[row].split())
+    wide = np.flatnonzero(~pc.string_is_ascii(column).to_numpy(zero_copy_only=False))
+    for row, text in zip(wide.tolist(), strings_of(column.take(wide)), strict=True):
+        rows[row] = canonical(text).encode()
+    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))
+
+
+def hash_texts(columns: Sequence[Any]) -> Keys:
+    "One hash for each row of some columns of texts, which are lists or Arrow columns without nulls."
+    first, *others = map(_hash_canonical, columns)
     return derive(first, *others)
 
 # %% ../../../nbs/core/select/split.ipynb #69a91c65
 def needs_all_rows(spec: Spec) -> bool:
-    "Whether the split depends on the whole data set."
+    "Whether the choice of validation rows depends on the whole data set."
     return bool(spec.stratify_cols) or (isinstance(spec.val_ratio, int) and spec.val_fold is None)
 
 

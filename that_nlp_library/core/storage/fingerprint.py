@@ -258,6 +258,8 @@ class _Walk:
         code = fn.__code__
         if fn is os.getenv:
             return ["getenv", os.environ]
+        if extra := self.environment(fn):
+            return extra
         is_users = file_release(code.co_filename) is None
         if not is_users and is_published(fn):
             return ["function", self.path(fn.__module__), fn.__qualname__, self.release(fn.__module__)]
@@ -290,6 +292,7 @@ class _Walk:
                 roots.append((label, statement.bound_to, _imported(statement, fn.__globals__)))
             else:
                 reads[label] = self.release(statement.module)
+                reads |= self.imported_data(label, statement, uses)
         roots += [(f"captured {name}", name, value) for name, value in _captured(fn).items()]
         for name in uses.globals:
             roots.append((name, name, fn.__globals__.get(name, getattr(builtins, name, _MISSING))))
@@ -298,7 +301,35 @@ class _Walk:
                 taken, value = _follow(root, path)
                 if self.counts(fn, name, taken, value):
                     reads[".".join((label, *taken))] = value
+                    reads |= self.class_data(".".join((label, *path)), value, path[len(taken) :])
         return reads
+
+    def environment(self, fn: Any) -> list[Any] | None:
+        "The parts of a library's function that reads the environment."
+        if {"environ", "getenv"}.isdisjoint(fn.__code__.co_names) or not is_published(fn):
+            return None
+        return ["function", fn.__module__, fn.__qualname__, self.release(fn.__module__), os.environ]
+
+    def imported_data(self, label: str, statement: Import, uses: Uses) -> dict[str, Any]:
+        "The data that a function imports from a library, which may have been changed if that is loaded."
+        if statement.module not in sys.modules:
+            return {}
+        root = _imported(statement, {})
+        found = {".".join((label, *path)): _follow(root, path)[1] for path in uses.paths[statement.bound_to] or [()]}
+        return {name: value for name, value in found.items() if not (callable(value) or inspect.ismodule(value))}
+
+    def class_data(self, label: str, value: Any, path: tuple[str, ...]) -> dict[str, Any]:
+        "The data that `path` names in a library's class, which counts only by its name."
+        held = (
+            inspect.getattr_static(value, path[0], None)
+            if path and isinstance(value, type) and is_published(value)
+            else None
+        )
+        return {} if held is None or callable(held) or hasattr(held, "__get__") else {label: held}
+
+    def member(self, value: Enum) -> list[Any]:
+        "What was set on the member of an enumeration."
+        return self.named({name: held for name, held in vars(value).items() if not (name[0] == name[-1] == "_")})
 
     def counts(self, fn: Any, name: str, path: tuple[str, ...], value: Any) -> bool:
         if any(value is unseen for unseen in _RUNS_UNSEEN_CODE):
@@ -328,7 +359,7 @@ class _Walk:
         if any(value is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
             return ["standard stream"]
         if isinstance(value, Enum):
-            return [type(value), value.name, value.value]
+            return [type(value), value.name, value.value, *self.member(value)]
         if isinstance(value, re.Pattern) or _is_a(value, "regex", "Pattern"):
             return [type(value), value.pattern, int(value.flags), getattr(value, "named_lists", None)]
         if isinstance(value, MappingView):
@@ -398,6 +429,11 @@ class _LooseWalk(_Walk):
 
     def release(self, module: str | None) -> None:
         return None
+
+    def _nothing(self, *_: Any) -> Any:
+        return {}
+
+    environment = imported_data = class_data = member = _nothing  # they can change while a run goes on
 
     def path(self, module: Any) -> Any:
         return next((f"{_CORE}{old}" for old, new in MOVED.items() if module == _CORE + new), module)

@@ -11,7 +11,6 @@ import os
 import re
 import shutil
 import uuid
-import warnings
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,47 +22,14 @@ from ... import __version__
 from ..plan.plan import Plan, encoder_for
 from ..plan.spec import TRAIN_ONLY
 from ..process.run import Run, flush_to_disk, read_run, remove_abandoned, write_run
+from .saved_tokenizer import read_tokenizer, write_tokenizer
 from .spec_json import CodeFiles, spec_from_json, spec_of_format_1, spec_to_json
 from ..tasks.heads import Head, tidy
-from ..tokens.fast_path import HARD_STRINGS
 
 # %% ../../../nbs/core/storage/saving.ipynb #68f1bda7
 FORMAT = 2
 MANIFEST = "controller.json"
 _PARTS = re.compile(r"parts-[0-9a-f]{12}")
-
-# %% ../../../nbs/core/storage/saving.ipynb #64ed11e4
-_SETTINGS = ("padding_side", "truncation_side", "model_max_length", "model_input_names", "split_special_tokens")
-
-
-def _ids_hash(tokenizer: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(tokenizer(HARD_STRINGS, verbose=False)["input_ids"]).encode())
-
-
-def _write_tokenizer(tokenizer: Any, code: CodeFiles) -> dict[str, Any]:
-    if hasattr(tokenizer, "encode_flat"):
-        return {"words": tokenizer.to_json(code.write)}
-    if not type(tokenizer).__module__.startswith("transformers."):
-        return {"code": code.write(tokenizer)}
-    tokenizer.save_pretrained(code.parts / "tokenizer")
-    return {"settings": {name: getattr(tokenizer, name) for name in _SETTINGS}, "ids_hash": _ids_hash(tokenizer)}
-
-
-def _read_tokenizer(entry: dict[str, Any], code: CodeFiles) -> Any:
-    if "code" in entry:
-        return code.read(entry["code"])
-    if "words" in entry:
-        from that_nlp_library.core.tokens.word_tokenizer import WordTokenizer
-
-        return WordTokenizer.from_json(entry["words"], code.read)
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(code.parts / "tokenizer", trust_remote_code=False, local_files_only=True)
-    for name in _SETTINGS:
-        setattr(tokenizer, name, entry["settings"][name])
-    if _ids_hash(tokenizer) != entry["ids_hash"]:
-        warnings.warn("The loaded tokenizer gives other ids than the saved one did on some test strings.", stacklevel=2)
-    return tokenizer
 
 # %% ../../../nbs/core/storage/saving.ipynb #902bc9f2
 @dataclass
@@ -91,6 +57,27 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def _files(parts: Path) -> list[str]:
+    return sorted(path.relative_to(parts).as_posix() for path in parts.rglob("*") if path.is_file())
+
+
+def _checksum(path: Path) -> str:
+    return xxhash.xxh3_64_hexdigest(path.read_bytes())
+
+
+def _check_files(folder: Path, manifest: dict[str, Any], trusted: bool) -> None:
+    parts, home = folder / manifest["parts"], (folder / MANIFEST).resolve().parent  # the Hub's cache links them all
+    for path in () if trusted else (parts, *parts.rglob("*")):
+        if not (path.resolve().is_relative_to(folder.resolve()) or path.resolve().parent == home):
+            raise ValueError(
+                f"{path} is a link to outside the save. If you trust whoever made it, pass trust_code=True."
+            )
+    present = _files(parts)
+    for name, checksum in manifest.get("checksums", {}).items():
+        if name not in present or _checksum(parts / name) != checksum:
+            raise ValueError(f"{parts / name} is damaged or missing. Copy or save it again.")
+
+
 def write_saved(saved: Saved, folder: Path) -> None:
     "Save into `folder`, replacing an earlier save there and touching nothing else."
     parts = folder / f"parts-{uuid.uuid4().hex[:12]}"
@@ -103,12 +90,13 @@ def write_saved(saved: Saved, folder: Path) -> None:
             "parts": parts.name,
             "spec": spec_to_json(saved.plan.spec, code),
             "heads": [head.to_json() for head in saved.plan.heads],
-            "tokenizer": encoder and _write_tokenizer(encoder.tokenizer, code),
+            "tokenizer": encoder and write_tokenizer(encoder, code),
             "token_options": encoder and asdict(encoder.options),
             "settings": saved.settings,
             "data": saved.run is not None,
             "stream": saved.stream,
         }
+        manifest["checksums"] = {name: _checksum(parts / name) for name in _files(parts)}
         if saved.run:
             write_run(saved.run, parts / "data")
         (parts / MANIFEST).write_text(
@@ -129,12 +117,22 @@ def write_saved(saved: Saved, folder: Path) -> None:
 def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
     "What `write_saved` wrote, in any format. Without `data`, only what inference needs."
     manifest = _manifest(folder)
+    _check_files(folder, manifest, trust_code)
     code, encoder = CodeFiles(folder / manifest["parts"], trust_code), None
-    declared = spec_of_format_1(manifest["spec"]) if manifest["format"] == 1 else manifest["spec"]
-    spec = spec_from_json({name: value for name, value in declared.items() if data or name not in TRAIN_ONLY}, code)
-    if manifest["tokenizer"]:
-        encoder = encoder_for(spec, _read_tokenizer(manifest["tokenizer"], code), **manifest["token_options"])
-    saved = Saved(Plan(spec, tuple(Head(**head) for head in manifest["heads"]), encoder), manifest["settings"])
+    try:
+        declared = spec_of_format_1(manifest["spec"]) if manifest["format"] == 1 else manifest["spec"]
+        spec = spec_from_json({name: value for name, value in declared.items() if data or name not in TRAIN_ONLY}, code)
+        heads, options, settings = (
+            tuple(Head(**head) for head in manifest["heads"]),
+            manifest["token_options"],
+            manifest["settings"],
+        )
+        has_data, stream, entry = manifest["data"], manifest["stream"], manifest["tokenizer"]
+    except (LookupError, TypeError, FileNotFoundError) as error:
+        raise ValueError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
+    if entry:
+        encoder = encoder_for(spec, read_tokenizer(entry, code), **options)
+    saved = Saved(Plan(spec, heads, encoder), settings)
     if data:
-        saved.run, saved.stream = read_run(code.parts / "data") if manifest["data"] else None, manifest["stream"]
+        saved.run, saved.stream = read_run(code.parts / "data", validate=True) if has_data else None, stream
     return saved

@@ -6,8 +6,10 @@
 __all__ = ['CodeFiles', 'given_fields', 'spec_to_json', 'spec_from_json', 'spec_of_format_1']
 
 # %% ../../../nbs/core/storage/spec_json.ipynb #ebbc2ff8
+import datetime
 import pickle
 import sys
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from ..base.user_functions import UserFunction, name_of
+from ..base.value_filters import ValueFilter
 from ..plan.spec import Spec
 from ..tasks.head_specs import HeadSpec
 from ..tasks.task import TASKS
@@ -61,6 +64,24 @@ _BY_NAME: dict[str, Any] = {fn.__name__: fn for fn in (bool, int, float, str, le
 _BY_NAME |= {f"str.{name}": method for name, method in vars(str).items() if not name.startswith("_")}
 
 
+def _tagged(value: Any) -> Any:
+    if isinstance(value, datetime.date):
+        return {"datetime" if isinstance(value, datetime.datetime) else "date": value.isoformat()}
+    if not isinstance(value, str | int | float | None):
+        raise TypeError
+    return value
+
+
+def _untagged(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return (
+        datetime.date.fromisoformat(value["date"])
+        if "date" in value
+        else datetime.datetime.fromisoformat(value["datetime"])
+    )
+
+
 def given_fields(value: Any) -> dict[str, Any]:
     "The fields of a dataclass that differ from their defaults."
     values = ((item, getattr(value, item.name)) for item in fields(value) if item.compare)
@@ -73,6 +94,9 @@ def spec_to_json(value: Any, code: CodeFiles) -> Any:
         return [spec_to_json(item, code) for item in value]
     if isinstance(value, Step):
         return step_to_json(value, code.write)
+    if isinstance(value, UserFunction) and isinstance(value.fn, ValueFilter):
+        with suppress(TypeError):  # an argument that JSON cannot hold
+            return {"name": value.name, "filter": [value.fn.kind, list(map(_tagged, value.fn.arguments))]}
     if isinstance(value, UserFunction):
         name = next((name for name, fn in _BY_NAME.items() if fn is value.fn), None)
         return {"name": value.name} | ({"builtin": name} if name else {"code": code.write(value.fn)})
@@ -94,6 +118,8 @@ def spec_from_json(data: Any, code: CodeFiles, key: str = "") -> Any:
         vars(value).update({item.name: item.default for item in fields(kind) if item.default is not MISSING})
         vars(value).update({name: spec_from_json(item, code, name) for name, item in data.items() if name != "class"})
         return value
+    if "filter" in data:
+        return UserFunction(ValueFilter(data["filter"][0], tuple(map(_untagged, data["filter"][1]))), data["name"])
     if "name" in data:
         return UserFunction(code.read(data["code"]) if "code" in data else _BY_NAME[data["builtin"]], data["name"])
     return as_step(step_from_json(data, code.read), draws=key == "augmentations")

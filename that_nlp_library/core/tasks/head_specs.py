@@ -22,6 +22,15 @@ class HeadSpec:
     regression: bool = False
     classes: tuple[Any, ...] | None = None
     transform: UserFunction | None = None
+    multilabel: bool = False  # whether it was declared to be; a column of lists is by itself
+    sep: str | None = None  # between the classes in a cell
+    flags: tuple[str, ...] = ()  # the columns of 0 and 1 that it is made from
+    sparse: bool = False
+
+    @property
+    def columns(self) -> list[str]:
+        "The source's columns that it is read from."
+        return list(self.flags or [self.name])
 
 
 def _classes_by_head(predefined: Any, names: Sequence[str], classifying: list[str]) -> dict[str, Any]:
@@ -38,20 +47,40 @@ def _classes_by_head(predefined: Any, names: Sequence[str], classifying: list[st
     raise ValueError(f"class_names_predefined needs one list of classes (or None) for each of {list(names)}.")
 
 
+_KINDS = {"classification", "regression", "multilabel"}
+
+
 def make_head_specs(
-    label_names: Any, sup_types: Any, predefined: Any, transforms: Mapping[str, Any]
+    label_names: Any,
+    sup_types: Any,
+    predefined: Any,
+    transforms: Mapping[str, Any],
+    sep: Any = None,
+    sparse: bool = False,
 ) -> tuple[HeadSpec, ...]:
-    "One `HeadSpec` for each of `label_names`."
-    names, kinds = listed(label_names), listed(sup_types) or ("classification",)
-    kinds = kinds * len(names) if len(kinds) == 1 else kinds
-    if len(kinds) != len(names) or not set(kinds) <= {"classification", "regression"}:
-        raise ValueError(
-            f"sup_types must be 'classification' or 'regression', or a list of those for {list(names)}, not "
-            f"{sup_types!r}. A column of lists is multi-label classification by itself."
-        )
+    "One `HeadSpec` for each of `label_names`, or one for all of them if they are the flags of one multi-label head."
+    names, kinds = listed(label_names), listed(sup_types) or ("classification" if sep is None else "multilabel",)
     if len(set(names)) < len(names):
         raise ValueError(f"label_names lists a column twice: {list(names)}.")
-    classifying = [name for name, kind in zip(names, kinds, strict=True) if kind == "classification"]
+    if sep is not None and not (isinstance(sep, str) and sep and "multilabel" in kinds):
+        raise ValueError(
+            "label_sep is the text between the classes of a cell, such as ',', with sup_types='multilabel'. It is "
+            f"{sep!r}."
+        )
+    if kinds == ("multilabel",) and len(names) > 1 and sep is None:
+        if transforms or (predefined is not None and listed(predefined) != names):
+            raise ValueError(
+                "The classes of several multi-label columns are their names. Leave class_names_predefined and "
+                "label_tfm_dict out."
+            )
+        return (HeadSpec("label", classes=names, multilabel=True, flags=names, sparse=bool(sparse)),)
+    kinds = kinds * len(names) if len(kinds) == 1 else kinds
+    if len(kinds) != len(names) or not set(kinds) <= _KINDS:
+        raise ValueError(
+            f"sup_types must be 'classification', 'multilabel' or 'regression', or a list of those for {list(names)}, "
+            f"not {sup_types!r}."
+        )
+    classifying = [name for name, kind in zip(names, kinds, strict=True) if kind != "regression"]
     classes = {name: listed(entry) for name, entry in _classes_by_head(predefined, names, classifying).items()}
     for name in transforms.keys() - set(names):
         raise ValueError(f"label_tfm_dict names {name!r}, which is not among label_names {list(names)}.")
@@ -59,5 +88,15 @@ def make_head_specs(
         raise ValueError(f"class_names_predefined has classes for {name!r}, which is no classification label.")
     functions = dict(by_column("label transformation", transforms.items()))
     return tuple(
-        HeadSpec(name, name not in classifying, classes.get(name) or None, functions.get(name)) for name in names
+        HeadSpec(
+            name,
+            kind == "regression",
+            classes.get(name) or None,
+            functions.get(name),
+            multi,
+            sep if multi else None,
+            (),
+            bool(sparse),
+        )
+        for name, kind, multi in zip(names, kinds, map("multilabel".__eq__, kinds), strict=True)
     )

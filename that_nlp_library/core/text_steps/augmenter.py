@@ -19,7 +19,7 @@ import numpy as np
 from ..base.randomness import Keys, derive, make_keys, uniform
 from ..base.user_functions import RowFailure, excerpt
 from .phrases import Phrases
-from .step import Step, fresh_seed
+from .step import Step, around_protected, fresh_seed
 from .words import Indices, Mask, Words, ranges
 
 # %% ../../../nbs/core/text_steps/augmenter.ipynb #1523264f
@@ -94,6 +94,9 @@ class Choice(Augmenter):
         self.in_process = any(step.in_process for step in steps)
 
     def apply(self, texts: list[str], keys: Keys) -> list[str]:
+        return around_protected(self._apply, texts, keys)
+
+    def _apply(self, texts: list[str], keys: Keys) -> list[str]:
         if self.p == 1 and len(self.steps) == 1:
             return self.steps[0].apply(texts, derive(keys, 1)) if texts else []
         results, draws, keys = list(texts), uniform(derive(keys, 0)), derive(keys, 1)

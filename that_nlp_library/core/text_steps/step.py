@@ -4,21 +4,24 @@
 
 # %% auto #0
 __all__ = ['BUILTINS', 'Step', 'running_user_code', 'fresh_seed', 'UserStep', 'builtin_factory', 'runs_as', 'builtin_function',
-           'per_text', 'as_step', 'step_to_json', 'make_builtin', 'step_from_json']
+           'per_text', 'as_step', 'step_to_json', 'make_builtin', 'step_from_json', 'protecting', 'around_protected']
 
 # %% ../../../nbs/core/text_steps/step.ipynb #20c1dabd
 import inspect
 import random
+import re
 import secrets
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from ..base.randomness import Keys
+import numpy as np
+
+from ..base.randomness import Keys, derive
 from ..base.user_functions import RowFailure, UserFunction
 
 # %% ../../../nbs/core/text_steps/step.ipynb #b537ae8a
@@ -219,3 +222,35 @@ def step_from_json(data: Mapping[str, Any], on_code: Callable[[Any], Any]) -> St
     if "code" in data:
         return on_code(data["code"])
     return make_builtin(data["step"], {key: live(value) for key, value in data["args"].items()})
+
+# %% ../../../nbs/core/text_steps/step.ipynb #a7f08b65
+_protected = ContextVar[Sequence[str]]("protected", default=())
+
+
+@contextmanager
+def protecting(tokens: Sequence[str]) -> Iterator[None]:
+    "Mark a stretch in which augmenters leave `tokens` whole."
+    mark = _protected.set(tokens)
+    try:
+        yield
+    finally:
+        _protected.reset(mark)
+
+
+def around_protected(apply: Callable[[list[str], Keys], list[str]], texts: list[str], keys: Keys) -> list[str]:
+    "`apply` to each text. Where that damages a protected token, it is applied to the stretches between them instead."
+    tokens = sorted(_protected.get(), key=len, reverse=True)
+    with protecting(()):
+        results, starts = apply(texts, keys), {token[0] for token in tokens}
+        suspects = [row for row, text in enumerate(texts) if any(map(text.__contains__, starts))] if starts else []
+        marks = re.compile(f"({'|'.join(map(re.escape, tokens))})") if suspects else None
+        for row in suspects:
+            assert marks
+            if (parts := marks.split(texts[row]))[1::2] != marks.findall(results[row]):
+                bare = [part.strip() for part in parts[::2]]
+                edited = apply(bare, derive(keys[row : row + 1], np.arange(len(bare))))
+                parts[::2] = [
+                    part.replace(old, new, 1) for part, old, new in zip(parts[::2], bare, edited, strict=True)
+                ]
+                results[row] = "".join(parts)
+    return results

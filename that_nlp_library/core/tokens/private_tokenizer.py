@@ -7,8 +7,6 @@ __all__ = ['ENGINE_FAILED', 'backend_from_json', 'with_backend', 'copy_tokenizer
 
 # %% ../../../nbs/core/tokens/private_tokenizer.ipynb #ba889ca8
 import json
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -17,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..base.locks import ProcessLock
 from ..base.ragged import Ragged
 from ..base.tables import strings_of
 from that_nlp_library.core.tokens.engines import (
@@ -30,12 +29,7 @@ from that_nlp_library.core.tokens.engines import (
 from .fast_path import FastPath, by_backend
 
 # %% ../../../nbs/core/tokens/private_tokenizer.ipynb #a9a691c8
-class _Lock:
-    held = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):  # the thread that held it does not exist in the child
-    os.register_at_fork(after_in_child=lambda: setattr(_Lock, "held", threading.RLock()))
+_LOCK = ProcessLock()
 
 
 def _calls_its_backend_plainly(tokenizer: Any) -> bool:
@@ -115,7 +109,7 @@ class PrivateTokenizer:
     @contextmanager
     def own(self) -> Iterator[Any]:
         "The copy, which neither truncates nor pads, for this thread alone."
-        with _Lock.held:
+        with _LOCK.held():
             if backend := getattr(self._own, "backend_tokenizer", None):
                 backend.no_truncation()
                 backend.no_padding()
