@@ -43,12 +43,6 @@ def prepare(tmp_path, monkeypatch, tokenizer_folder):
     return lambda *words: main(["prepare", *defaults, *map(str, words)])
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    """Most of a small run's time is the report's plot."""
-    monkeypatch.setattr(Report, "_repr_html_", lambda self: "")
-
-
 def opened(folder="out"):
     with warnings.catch_warnings(action="error", category=UserWarning):
         return load_dataset(folder, cache_dir="cache")
@@ -109,7 +103,6 @@ def test_shards_hold_the_streamed_rows_whatever_the_workers(
     assert loaded.prepare_test_dataset_from_raws(raw)[0] == tdc.prepare_test_dataset_from_raws(raw)[0]
 
 
-@pytest.mark.usefixtures("no_report")
 class TestDeclarations:
     def test_an_exact_stratified_split(self, prepare):
         assert prepare("small.csv", "--label", "label", "--stratify", "label", "--val-ratio", 10) == 0
@@ -190,7 +183,6 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(prepare, tmp_path, capsys, w
     assert sorted(os.listdir(tmp_path)) == ["ragged.csv", "small.csv"]
 
 
-@pytest.mark.usefixtures("no_report")
 class TestTheFolder:
     def test_only_a_finished_run_replaces_an_earlier_one(self, prepare, tmp_path, monkeypatch):
         assert prepare("small.csv") == 0

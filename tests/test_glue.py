@@ -127,6 +127,13 @@ def test_network_faults_are_retried(hub, roberta, monkeypatch):
     faults[:] = [TimeoutError("slow")] * 3
     with pytest.raises(ConnectionError, match="data_dir="):
         glue_dataloader("rte", roberta, "validation", max_network_retries=2)
+    for status, calls in ((503, 2), (404, 1)):  # the client has tried a busy server six times in each call
+        answer = ConnectionError("refused")
+        answer.__cause__ = type("Answered", (OSError,), {"response": type("Response", (), {"status_code": status})})()
+        faults[:] = [answer] * 20
+        with pytest.raises(ConnectionError, match="data_dir="):
+            glue_dataloader("rte", roberta, "validation")
+        assert len(faults) == 20 - calls
     faults[:] = [PermissionError("read-only cache")]
     with pytest.raises(PermissionError):
         glue_dataloader("rte", roberta, "validation")

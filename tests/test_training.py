@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -164,8 +165,10 @@ def test_every_epoch_of_packs_runs_to_its_end(tmp_path, load_tokenizer):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     texts = {"train": {"text": [f"review {n} is so very soft and warm" for n in range(150)]}}
-    tdc = TextDataController(texts, "text", content_augmentations=keyboard_typos(p=0.7), val_ratio=None, verbose=False)
-    tdc.process_and_tokenize(load_tokenizer("openai-community/gpt2"), 24, pack="whole", add_eos=True)
+    tdc = TextDataController(
+        texts, "text", content_augmentations=lambda text: text * random.randint(1, 3), val_ratio=None, verbose=False
+    )
+    tdc.process_and_tokenize(load_tokenizer("openai-community/gpt2"), 48, pack="whole", add_eos=True)
     model, seen, loader = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1)), [], tdc.dataloader(batch_size=1)
     model.register_forward_pre_hook(lambda _, args, batch: seen.append(len(batch["input_ids"])), with_kwargs=True)
     trainer_of(tdc, tmp_path, model, num_train_epochs=3, save_strategy="no").train()

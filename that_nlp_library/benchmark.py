@@ -4,7 +4,9 @@
 
 # %% auto #0
 __all__ = ['compare_tasks', 'compare_full', 'compare_memory', 'compare_sizes', 'compare_resume', 'sweep', 'compare_scenarios',
-           'compare_grouping', 'describe_machine', 'Corpus', 'compare_augmenters', 'compare_lookups', 'compare_vocab']
+           'compare_grouping', 'describe_machine', 'Corpus', 'compare_augmenters', 'compare_lookups', 'compare_vocab',
+           'compare_everyday', 'compare_rules', 'compare_loaders', 'compare_other_tasks', 'compare_turns',
+           'compare_packing']
 
 # %% ../nbs/api/benchmark.ipynb #b26f29de
 import platform
@@ -27,7 +29,9 @@ from underthesea import text_normalize
 
 from ._bench.augmenters import compare_augmenters
 from ._bench.baseline import BATCH_ROWS, WORKERS, Corpus, Plain, keyboard_aug
-from ._bench.measure import OWN, PEAK, Job, measure
+from ._bench.everyday import compare_everyday, compare_loaders, compare_rules
+from ._bench.measure import OWN, PEAK, Job, in_turns, measure, ratios
+from ._bench.tasks import compare_other_tasks, compare_packing, compare_turns
 from ._bench.vocab import compare_lookups, compare_vocab
 from .core.base.workers import usable_cores
 from .text_augmentation import keyboard_typos, nlp_aug_stochastic
@@ -35,8 +39,19 @@ from .text_main import TextDataController
 from .text_main_streaming import TextDataControllerStreaming
 from .text_transformation import normalize_text
 
-# %% ../nbs/api/benchmark.ipynb #a84ee2b4
-_all_ = ["Corpus", "compare_augmenters", "compare_lookups", "compare_vocab"]
+# %% ../nbs/api/benchmark.ipynb #e2aa1b04
+_all_ = [
+    "Corpus",
+    "compare_augmenters",
+    "compare_lookups",
+    "compare_vocab",
+    "compare_everyday",
+    "compare_rules",
+    "compare_loaders",
+    "compare_other_tasks",
+    "compare_turns",
+    "compare_packing",
+]
 
 # %% ../nbs/api/benchmark.ipynb #98b87b14
 def _on_every_row(text: str, aug: Any) -> str:
@@ -45,11 +60,16 @@ def _on_every_row(text: str, aug: Any) -> str:
     return augmented if random.random() < 0.5 else text
 
 
+def _underthesea(text: str) -> str:
+    "A controller would put `normalize_text` in the place of the bare function."
+    return text_normalize(text)
+
+
 def _steps(kind: str) -> dict[str, Any]:
     normalize, typos = {
         "built-in": (normalize_text, keyboard_typos(p=0.5)),
-        "nlpaug": (text_normalize, partial(nlp_aug_stochastic, aug=keyboard_aug(), p=0.5)),
-        "every row": (text_normalize, partial(_on_every_row, aug=keyboard_aug())),
+        "nlpaug": (_underthesea, partial(nlp_aug_stochastic, aug=keyboard_aug(), p=0.5)),
+        "every row": (_underthesea, partial(_on_every_row, aug=keyboard_aug())),
     }[kind]
     return {"content_transformations": [normalize, str.lower], "content_augmentations": [typos, str.lower]}
 
@@ -116,54 +136,54 @@ def _stream(corpus: Corpus, tokenizer: Any, from_paths: bool = True) -> Iterator
     yield "epoch"
 
 
-def _cached(corpus: Corpus, tokenizer: Any, folder: str) -> Iterator[str]:
-    for phase in _eager(corpus, tokenizer):
-        datasets.config.HF_DATASETS_CACHE = folder  # only now, so that the source stays where it was
-        datasets.enable_caching()
-        yield phase
+def _cached(job: Any, corpus: Corpus, tokenizer: Any, folder: str) -> Iterator[str]:
+    datasets.config.HF_DATASETS_CACHE = Path(folder)
+    datasets.enable_caching()
+    yield from job(corpus, tokenizer)
 
 # %% ../nbs/api/benchmark.ipynb #e4b27a4d
-def _ratios(seconds: Mapping[str, Sequence[float]]) -> pd.DataFrame:
-    table = pd.DataFrame.from_dict(seconds, orient="index", columns=["plain datasets (s)", "ours (s)"])
-    return table.assign(**{"times faster": table.iloc[:, 0] / table.iloc[:, 1]})
-
-
 def compare_tasks(
     corpus: Corpus,  # the data
     tokenizer: Any,  # a transformers tokenizer
+    runs: int = 1,  # of each job
 ) -> pd.DataFrame:
-    "Seconds for each task with plain `datasets` and with this library, both on two workers."
+    "Seconds for each part of the job with plain `datasets` and with this library, both on two workers."
 
     def run(job: Any, *args: Any, on: Corpus = corpus, **kwargs: Any) -> dict[str, float]:
         return measure(partial(job, on, tokenizer, *args, **kwargs))
 
-    plain, ours, one = run(_plain, loading=True), run(_eager, loading=True), replace(corpus, copies=1)
-    plain_stream = run(_plain_stream)["epoch"]
-    with tempfile.TemporaryDirectory() as folder:
-        _, rerun = (run(_cached, folder)["process"] for _ in range(2))
-    return _ratios(
-        {
+    def one_round(folder: str) -> dict[str, tuple[float, float]]:
+        plain, ours, one = run(_plain, loading=True), run(_eager, loading=True), replace(corpus, copies=1)
+        plain_stream, (plain_rerun, rerun) = run(_plain_stream)["epoch"], reruns(folder)
+        return {
             "full": (plain["process"], ours["process"]),
             "full, one copy": (run(_plain, on=one)["process"], run(_eager, on=one)["process"]),
             "full, underthesea and nlp_aug_stochastic": (plain["process"], run(_eager, "nlpaug")["process"]),
             "full, own function with nlpaug on every row": (plain["process"], run(_eager, "every row")["process"]),
-            "full, cached rerun": (plain["process"], rerun),
+            "full, cached rerun": (plain_rerun, rerun),
             "filter": (run(_plain, full=False)["process"], run(_eager, "filter")["process"]),
             "batches": (plain["epoch"], ours["epoch"]),
             "fresh-augmentation epoch": (plain["process"] + plain["epoch"], ours["fresh epoch"]),
             "stream, from paths": (plain_stream, run(_stream)["epoch"]),
             "stream, from a datasets stream": (plain_stream, run(_stream, from_paths=False)["epoch"]),
         }
-    )
+
+    def reruns(folder: str) -> list[float]:
+        return [run(partial(_cached, job), folder)["process"] for job in (_plain, _eager)]
+
+    with tempfile.TemporaryDirectory() as folder:
+        reruns(folder)  # fills the cache
+        rounds = [one_round(folder) for _ in range(runs)]
+    return ratios({name: list(zip(*(seconds[name] for seconds in rounds), strict=True)) for name in rounds[0]})
 
 # %% ../nbs/api/benchmark.ipynb #cf866e22
 def compare_full(
     cases: Mapping[str, tuple[Corpus, Any]],  # a name -> the data and the tokenizer
+    runs: int = 1,  # of each job
 ) -> pd.DataFrame:
     "Seconds for the `full` task on other data, or with other tokenizers."
-    return _ratios(
-        {name: [measure(partial(job, *case))["process"] for job in (_plain, _eager)] for name, case in cases.items()}
-    )
+    results = {name: in_turns([partial(job, *case) for job in (_plain, _eager)], runs) for name, case in cases.items()}
+    return ratios({name: [result["process"] for result in pair] for name, pair in results.items()})
 
 # %% ../nbs/api/benchmark.ipynb #de1e0592
 def compare_memory(
@@ -217,6 +237,7 @@ def _epoch_and_state(kind: Any, corpus: Corpus, tokenizer: Any, file: Path) -> I
     yield "set up"
     count = _drain(loader)
     yield "epoch"
+    loader.set_epoch(1)
     _drain(islice(loader, count * 9 // 10))
     torch.save(loader.state_dict(), file)
 

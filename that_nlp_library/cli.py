@@ -13,61 +13,14 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from .core.prepare.cli_options import READ_OPTIONS, UsageError, in_shell_terms, parse, parse_step
-
-# %% ../nbs/api/cli.ipynb #5ae6abca
-def _steps(options: dict[str, Any], flag: str) -> list[Any]:
-    from that_nlp_library.core.text_steps.step import step_from_json
-
-    def no_code(_: Any) -> None:
-        raise ValueError("Only built-in steps can be named here.")
-
-    steps = []
-    for text in options.get(flag, ()):
-        try:
-            steps.append(step_from_json(parse_step(text), no_code))
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            hint = "" if isinstance(error, ValueError) else ". `that-nlp steps` lists the arguments."
-            raise UsageError(f"--{flag} {text}: {str(error).rstrip('.') if hint else error}{hint}") from error
-    return steps
-
-
-def _read_options(options: dict[str, Any]) -> dict[str, Any]:
-    given = {name: options[name] for name in READ_OPTIONS.split() if name in options}
-    if "column_types" in given:
-        given["column_types"] = dict(entry.rpartition("=")[::2] for entry in given["column_types"])
-    return given
-
-
-def _declare(options: dict[str, Any]) -> Any:
-    from that_nlp_library import TextDataController
-
-    numbers = options.get("regression", [])
-    labels = list(dict.fromkeys([*options.get("label", []), *numbers]))
-    arguments = {"text_pair": "text_pair", "meta": "metadatas", "keep": "cols_to_keep", "val_ratio": "val_ratio"}
-    arguments |= {"stratify": "stratify_cols", "group": "group_col", "seed": "seed", "num_proc": "num_proc"}
-    given = {argument: options[flag] for flag, argument in arguments.items() if flag in options}
-    checks: dict[str, bool | str] = {"exact": True, "near": "near", "off": False}
-    return TextDataController(
-        {"train": options["files"]} | {split: options[split] for split in ("validation", "test") if split in options},
-        options["text"],
-        labels,
-        ["regression" if label in numbers else "classification" for label in labels],
-        class_names_predefined=options.get("classes"),
-        content_transformations=_steps(options, "transform"),
-        content_augmentations=_steps(options, "augment"),
-        check_val_leak=checks[options.get("leak_check", "exact")],
-        read_options=_read_options(options),
-        verbose="quiet" not in options,
-        **given,
-    )
+from .core.prepare.cli_options import UsageError, in_shell_terms, parse
 
 # %% ../nbs/api/cli.ipynb #6b8ae5ce
 def _tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
+    from that_nlp_library.core.tokens.loading import load_tokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return load_tokenizer(name, trust_remote_code=False)
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ValueError(
@@ -83,25 +36,28 @@ def _summary(result: dict[str, Any], out: str) -> str:
     for name, classes in result["classes"].items():
         shown = ", ".join(map(repr, classes[:8])) + (f" and {len(classes) - 8:,} more" if len(classes) > 8 else "")
         lines.append(f"Classes: {shown} ({name})")
+    lines += [f"Tokens:  {result['tokenized_by']}"] * bool(result["tokenized_by"])
     shards, report = len(result["shards"]), f" and {result['report']}" if result["report"] else ""
     return "\n".join([*lines, f"Wrote {shards:,} shard{'s' * (shards > 1)}{report} to {out}"])
 
 
 def _prepare(options: dict[str, Any]) -> None:
+    from that_nlp_library import TextDataController, files, filters, tasks
     from that_nlp_library.core.plan.plan import encoder_for
+    from that_nlp_library.core.prepare.cli_arguments import controller_arguments, token_options
     from that_nlp_library.core.prepare.passes import LocalEngine
     from that_nlp_library.core.prepare.prepare import folder_for, prepare_eagerly, prepare_streaming
     from that_nlp_library.core.prepare.ray_engine import ray_engine
-    from that_nlp_library.core.select.split import needs_all_rows
+    from that_nlp_library.core.select.split_rules import unstreamable
 
     warnings.filterwarnings("ignore", r"Dropped \d+ rows")  # the summary and prepared.json say so
-    rows = _declare(options)._rows
+    rows = TextDataController(**controller_arguments(options, files, filters, tasks))._rows
     out = folder_for(rows, options["out"], "overwrite" in options)
-    encoder = encoder_for(rows.spec, _tokenizer(options["tokenizer"]), max_length=options.get("max_length"))
+    encoder = encoder_for(rows.spec, _tokenizer(options["tokenizer"]), **token_options(options))
     if options.get("engine") == "ray":
         address = options.get("ray_address")
         result = prepare_streaming(rows, encoder, out, lambda: ray_engine(address, rows.pace.num_proc))
-    elif needs_all_rows(rows.spec) and "validation" not in options:
+    elif unstreamable(rows.spec, rows.sources):
         result = prepare_eagerly(rows, encoder, out)
     else:
         result = prepare_streaming(rows, encoder, out, lambda: nullcontext(LocalEngine(rows.pace.num_proc)))

@@ -23,7 +23,10 @@ def prepare_on_ray(
     max_length: int | None = None,  # where to truncate; None is the model's limit, -1 is never
     *,
     padding: bool | str = False,  # "max_length" pads the stored rows
-    truncation: bool | str = True,  # True, False, "longest_first", "only_first" or "only_second"
+    truncation: bool | str = True,  # True, False, "longest_first", "only_first", "only_second" or "head_tail"
+    pack: bool | str = False,  # True joins all ids into blocks of `max_length`; "whole" splits no example
+    stride: int | None = None,  # make windows of a long row, which overlap by this many tokens
+    add_eos: bool = False,  # end each text with the EOS token
     overwrite: bool = False,  # replace an earlier output in `out`
     address: str | None = None,  # HOST:PORT or "auto"; by default the running Ray, RAY_ADDRESS, or one for this call
     workers: int | None = None,  # the most worker processes; by default one for each core of the cluster
@@ -35,5 +38,6 @@ def prepare_on_ray(
     for step in (*spec.transformations, *spec.augmentations):
         if step.in_process:
             raise ValueError(f"The step {step.name} is marked in_process, so it cannot run in Ray's workers.")
-    encoder = encoder_for(spec, tokenizer, max_length=max_length, truncation=truncation, padding=padding)
+    options = {"truncation": truncation, "padding": padding, "pack": pack, "stride": stride, "add_eos": add_eos}
+    encoder = encoder_for(spec, tokenizer, max_length=max_length, **options)
     return prepare_streaming(rows, encoder, folder, lambda: ray_engine(address, workers))

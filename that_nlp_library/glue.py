@@ -30,6 +30,15 @@ if TYPE_CHECKING:
 _HUB_NAME = "nyu-mll/glue"
 
 
+_HUB_RETRIES = 5  # that the Hub's client makes by itself of a busy server; they count among ours
+
+
+def _status(error: BaseException | None) -> int | None:
+    "The HTTP status behind `error`, however it was wrapped."
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (_status(error.__cause__ or error.__context__) if error else None)
+
+
 def _from_hub(task: Task, split: str, retries: int) -> datasets.Dataset:
     attempt = 0  # `datasets` accepts DownloadConfig(max_retries=), but does not act on it
     while True:
@@ -39,7 +48,10 @@ def _from_hub(task: Task, split: str, retries: int) -> datasets.Dataset:
         except Exception as error:
             if not _is_transient(error):
                 raise
-            if attempt == retries or datasets.config.HF_HUB_OFFLINE:
+            status = _status(error)
+            attempt += _HUB_RETRIES if status else 0
+            is_final = status is not None and status < 500 and status not in (408, 429)
+            if attempt >= retries or is_final or datasets.config.HF_HUB_OFFLINE:
                 raise ConnectionError(
                     f"Could not load {task.name} from {_HUB_NAME} ({error}). "
                     "Without a network, pass data_dir= or synthetic=True."

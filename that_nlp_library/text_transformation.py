@@ -8,6 +8,7 @@ __all__ = ['normalize_text', 'apply_vnmese_word_tokenize', 'normalize_unicode', 
 
 # %% ../nbs/api/text_transformation.ipynb #0d93f2ed
 import html
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, get_args
@@ -83,6 +84,32 @@ _BLOCKS = (
 )
 
 
+_MARKUP = regex.compile(
+    r"""<(?:(/?)([a-zA-Z][^\s<>/]*+)(?:[^<>=]*+=\s*+(?:"[^"]{0,9999}+"|'[^']{0,9999}+')?){0,50}+[^<>]*+>|!--|[!?][^<>]*+>)?"""
+)
+_STYLING = set("a b big code em font i nobr s small strike strong tt u".split())
+_SELF_CLOSING = set("area base br col dd dt embed hr img input li link meta option p source td th tr track wbr".split())
+_DEEPEST = 2000
+
+
+def _plain_markup(text: str) -> str:
+    opened, depth, last_comment_end = Counter[str](), 0, text.rfind("-->")
+
+    def mended(tag: Any) -> str:
+        nonlocal depth
+        if tag[0] == "<" or (tag[0] == "<!--" and tag.start() > last_comment_end):
+            return "&lt;" + tag[0][1:]
+        if (name := (tag[2] or "").lower()) in _STYLING:
+            return ""
+        if name and name not in _SELF_CLOSING and (opened[name] or not tag[1]):
+            opened[name], depth = (count + (-1 if tag[1] else 1) for count in (opened[name], depth))
+            if depth > _DEEPEST:
+                raise ValueError(f"html_to_text takes tags nested at most {_DEEPEST:,} deep. Filter such pages out.")
+        return tag[0]
+
+    return _MARKUP.sub(mended, text)
+
+
 @per_text
 def html_to_text(
     text: str,  # HTML, or plain text with some tags or entities in it
@@ -90,7 +117,7 @@ def html_to_text(
     "Drop tags, scripts and comments, and decode entities. Blocks such as paragraphs go on lines of their own."
     if "<" not in text:
         return html.unescape(text)
-    page = LexborHTMLParser(text)
+    page = LexborHTMLParser(_plain_markup(text))
     page.strip_tags(_HIDDEN)
     for block in page.css(_BLOCKS):
         block.insert_before("\n")

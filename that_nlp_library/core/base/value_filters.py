@@ -30,13 +30,17 @@ def is_missing(value: Any) -> bool:
     )
 
 
+def _matches(pattern: re.Pattern[str], value: Any) -> Any:
+    return pattern.search(str(value))
+
+
 _TESTS: dict[str, Callable[..., Callable[[Any], Any]]] = {
     "not_missing": lambda: lambda value: True,
     "min_words": lambda n: lambda value: len(str(value).split(None, n)) >= n,
     "max_words": lambda n: lambda value: len(text := str(value)) <= 2 * n or len(text.split(None, n)) <= n,
     "is_in": lambda *values: partial(_is_in, frozenset(values)),
     "between": lambda low, high: lambda value: low <= value <= high,
-    "matches": lambda pattern, flags=0: lambda value, search=re.compile(pattern, flags).search: search(str(value)),
+    "matches": lambda pattern, flags=0: partial(_matches, re.compile(pattern, flags)),
 }
 
 
@@ -96,7 +100,7 @@ class NumberText(str):
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
         _comparing, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__".split()
-    )  # type: ignore[assignment]
+    )
     __hash__ = str.__hash__
 
 

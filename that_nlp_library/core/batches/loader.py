@@ -6,6 +6,8 @@
 __all__ = ['Batches', 'rank_and_world', 'TextDataLoader']
 
 # %% ../../../nbs/core/batches/loader.ipynb #5855e9a1
+import sys
+import traceback
 import warnings
 import weakref
 from collections import deque
@@ -14,7 +16,7 @@ from contextlib import closing, suppress
 from copy import copy
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from itertools import chain, pairwise, repeat
+from itertools import chain, islice, pairwise, repeat
 from numbers import Integral
 from typing import Any, cast
 
@@ -91,7 +93,7 @@ def _accelerated(loader: Any, batches: Iterator[Any], fills: bool) -> Generator[
     from accelerate.state import GradientState, PartialState
     from accelerate.utils import send_to_device
 
-    state, end = GradientState(), object()
+    state, end = GradientState(), cast(Any, object())
     loader.end_of_dataloader, loader.remainder = False, -1
     state._add_dataloader(loader)
     try:
@@ -116,7 +118,16 @@ class _EpochSampler:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._loader(),)
 
-# %% ../../../nbs/core/batches/loader.ipynb #37aecdef
+# %% ../../../nbs/core/batches/loader.ipynb #6934055f
+def _fetched_ahead() -> int:
+    "How many batches the caller holds back. Lightning does so on a loader without a length, and tells no one."
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 12):
+        if frame.f_globals.get("__name__", "").endswith(".loops.fetchers"):
+            fetcher = frame.f_locals.get("self")
+            return getattr(fetcher, "prefetch_batches", 0) if getattr(fetcher, "length", 0) is None else 0
+    return 0
+
+
 def _running_ranks() -> int:
     distributed = torch.distributed
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
@@ -148,6 +159,7 @@ class _Place:
     order: Order
     seen: int = 0
     mark: Bookmark = START
+    ahead: int = 0  # rows that were handed out, but are not yet trained on
 
 
 class TextDataLoader(DataLoader[Any]):
@@ -210,7 +222,8 @@ class TextDataLoader(DataLoader[Any]):
         "Choose the order and augmentations of the next pass. A state just loaded for this epoch stays in force."
         if not _is_count(epoch):
             raise ValueError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
-        if not (self._resume_at and self._resume_at.seen == self._place.seen and epoch == self.epoch):
+        is_unused = self._resume_at and self._resume_at.seen == self._place.seen
+        if epoch != self.epoch or not (is_unused or (self._under_way and self._place.ahead)):
             self._rewind(int(epoch))
 
     def __len__(self) -> int:
@@ -243,6 +256,7 @@ class TextDataLoader(DataLoader[Any]):
         place = _Place(self._place.order) if is_look else self._place
         self._under_way, first = self._under_way or place, place.seen
         batches: Any = None
+        ahead = _fetched_ahead() * deal.step_rows
         try:
             feed.get_ready(place.order)
             if feed.can_change:
@@ -253,11 +267,14 @@ class TextDataLoader(DataLoader[Any]):
             for batch in _accelerated(self, batches, deal.fills) if self._is_prepared else batches:
                 if place is self._under_way and place.seen > first:  # one batch alone may have been a look
                     self._resume_at = None
-                place.seen += deal.step_rows
+                place.seen, place.ahead = place.seen + deal.step_rows, ahead
                 yield batch
-            if place is self._under_way:
+            if ahead and place is self._under_way and place.seen == first > 0:  # Lightning is in the next epoch
+                self._rewind(self.epoch + 1)
+                yield from self._pass()
+            elif place is self._under_way:
                 self._resume_at, self._has_ended = None, True
-                place.seen = place.seen if deal.even else _END
+                place.seen, place.ahead = place.seen if deal.even else _END, 0
         finally:
             if place is self._under_way:
                 self._under_way = None
@@ -274,7 +291,7 @@ class TextDataLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         "Where the epoch stands after the batches handed out so far, as JSON values. It is the same on every rank."
-        order, seen = self._place.order, self._place.seen
+        order, seen = self._place.order, self._place.seen - self._place.ahead
         mark = START if seen >= _END else max(self._place.mark, self._batches.feed.bookmark(order, seen))
         how = {"shuffle": order.shuffle, "length_group": order.group, "old_order": order.old}
         return {

@@ -54,7 +54,7 @@ class Controller:
         sup_types: str | Sequence[str] | None = None,  # "classification" (the default), "multilabel" or "regression"
         *,
         class_names_predefined: Any = None,  # the classes in order, or a list for each head; by default sorted
-        filter_dict: Mapping[str, Callable[[Any], Any]] | None = None,  # column -> keep a row with this value?
+        filter_dict: Mapping[str, Any] | None = None,  # column -> a test of its value that keeps the row, or a list
         label_tfm_dict: Mapping[str, Callable[[Any], Any]] | None = None,  # label column -> function, before encoding
         metadatas: str | Sequence[str] = (),  # columns put in front of the text; the last one ends up first
         process_metas: bool = True,  # strip and lowercase the metadata
@@ -272,7 +272,7 @@ class Controller:
 
     def report(
         self,
-        max_rows: int | None = None,  # how many rows to look at; by default all, or the first ones of a stream
+        max_rows: int | None = None,  # how many rows to look at; by default all, or a sample of a long stream
     ) -> "Report":
         "What the declaration did to the data. It renders in a notebook, prints as text, and saves as HTML."
         from that_nlp_library.core.reporting.report import make_report

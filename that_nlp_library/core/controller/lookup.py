@@ -54,7 +54,7 @@ def explain(rows: Rows, row_or_text: Any, split: str) -> Explanation:
             split, row_or_text = place
         else:
             _refuse_finished(rows, row_or_text, split)
-    if isinstance(row_or_text, str | dict):
+    if isinstance(row_or_text, str | dict) or (isinstance(row_or_text, list) and rows.spec.task.labels_on_tokens):
         return explain_new(rows.plan, rows.read_options, row_or_text)
     if not isinstance(row_or_text, Integral) or isinstance(row_or_text, bool):
         raise TypeError(
@@ -63,5 +63,5 @@ def explain(rows: Rows, row_or_text: Any, split: str) -> Explanation:
     number = int(row_or_text)
     selected, stored = selected_row(rows, split, number)
     return explain_row(
-        rows.stage(split, rows.plan), number % len(rows.ddict[split]) if stored else number, selected, stored
+        rows.stage(split, rows.plan), number if number >= 0 else number + len(rows.ddict[split]), selected, stored
     )

@@ -24,7 +24,7 @@ from ..base.row_names import RowNames
 from ..base.shelf import Shelf
 from ..base.spool import as_dataset, spool
 from ..base.tables import BLOCK_ROWS, rechunk
-from ..base.tally import Tally
+from ..base.tally import EXAMPLES, Tally
 from ..batches.feeds import TableFeed
 from .rows import Rows
 from ..plan.plan import Plan
@@ -107,7 +107,11 @@ class MemoryRows(Rows):
             raise ValueError(
                 "The rows are windows already. Call do_all_preprocessing() or process_and_tokenize() again."
             )
-        earlier = [count for count in before.tally.to_json() if len(count) > 3 and count[1] != TOKENIZATION]
+        earlier = [
+            count
+            for count in before.tally.to_json()
+            if (len(count) > 3 and count[1] != TOKENIZATION) or (len(count) == 2 and count[0][1].startswith(EXAMPLES))
+        ]
         run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier), before.names)
         for split, table in before.tables.items():
             if task is None and split not in run.selected:

@@ -51,7 +51,7 @@ class StreamRows(Rows):
 
     def _surveyed(self, promptly: bool = False) -> Selection:
         if self._selection is None:
-            heads = self.known_plan and self.known_plan.heads
+            heads = self.known_plan.heads if self.known_plan else None
             selection = Selection(self.spec, self.sources, heads, inferring=self.inferring)
             counts = survey_in_parallel(selection, self.pace, promptly)
             if not self.is_loaded:
@@ -89,16 +89,16 @@ class StreamRows(Rows):
     def selected(self, split: str) -> Iterator[pa.Table]:
         return self._feeds[split].selected(Tally()) if self._feeds else self._surveyed().stream(split, Tally())
 
-    def row(self, split: str, number: int) -> tuple[pa.Table, None]:
+    def row(self, split: str, number: int) -> tuple[pa.Table, pa.Table | None]:
         if number < 0:
             raise IndexError(f"A stream has no known end to count back from, so it has no row {number}.")
-        feed, place = self.feed(split), number
+        feed, place, finished = self.feed(split), number, None
         if feed.stage.changes_rows:
             finished = next(between(feed.ordered(Order()), number, number + 1), None)
             place = PART_ROWS if finished is None else finished[EXAMPLE][0].as_py()
         if (row := next(between(feed.in_order(Order(), Tally()), place, place + 1), None)) is None:
             raise IndexError(f"main_ddict[{split!r}] has no row {number}.")
-        return row, None
+        return row, finished
 
     def feed(self, split: str) -> StreamFeed:
         if self.ddict[split] is not self.published.get(split):

@@ -141,6 +141,10 @@ def _functions(role: str, given: Any) -> tuple[UserFunction, ...]:
     return tuple(UserFunction(fn, f"The {role} {name_of(fn)}") for fn in listed(given))
 
 
+def _each_filter(filter_dict: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, fn) for name, fns in filter_dict.items() for fn in (fns if isinstance(fns, list | tuple) else [fns])]
+
+
 def make_spec(main_text: str | None = None, **given: Any) -> Spec:
     "A `Spec` from a controller's arguments, under their public names."
     get, seed = given.get, given.get("seed", 42)
@@ -154,9 +158,10 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
     for name in ("filter_dict", "label_tfm_dict", "derive"):
         if not isinstance(get(name) or {}, Mapping):
             raise TypeError(f"{name} is a dict from a column's name to a function, not a {type(get(name)).__name__}.")
+    chosen: dict[str, Any] = {name: get(name, choices[0]) for name, choices in _CHOICES.items()}
     spec = Spec(
         task=_task(main_text, get("text_pair"), get("task")).declared(given),
-        filters=by_column("filter", (get("filter_dict") or {}).items()),
+        filters=by_column("filter", _each_filter(get("filter_dict") or {})),
         metadatas=listed(get("metadatas")),
         process_metas=bool(get("process_metas", True)),
         metas_sep=get("metas_sep", "."),
@@ -176,7 +181,7 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
         test_ratio=share_or_count("test_ratio", get("test_ratio") or None),
         time_col=get("time_col"),
         check_test_leak=bool(get("check_test_leak")),
-        **{name: get(name, choices[0]) for name, choices in _CHOICES.items()},
+        **chosen,
     )
     _refuse_contradictions(spec)
     if spec.task.head_specs and (

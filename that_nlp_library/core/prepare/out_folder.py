@@ -53,6 +53,12 @@ class Draft:
         self.system.makedirs(f"{self.path}/{name}".rpartition("/")[0], exist_ok=True)
         self.system.pipe_file(f"{self.path}/{name}", data)
 
+    def take(self, name: str) -> bytes:
+        "Read a file, and remove it."
+        data = self.system.cat_file(f"{self.path}/{name}")
+        self.system.rm_file(f"{self.path}/{name}")
+        return data
+
     def copy_in(self, local: Path) -> None:
         "Add everything in a local folder."
         for file in filter(Path.is_file, local.rglob("*")):

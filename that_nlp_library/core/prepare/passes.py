@@ -7,16 +7,19 @@ __all__ = ['Engine', 'LocalEngine', 'cutters_of', 'Passes', 'write_run_shards']
 
 # %% ../../../nbs/core/prepare/passes.ipynb #25838973
 from collections import Counter
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any, Protocol
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from ..base.row_names import PART_ROWS
-from ..base.tables import rechunk
+from ..base.tables import exact_cuts, rechunk
 from ..base.tally import Tally
 from ..base.workers import ordered_map
 from ..controller.rows import Rows
@@ -24,8 +27,11 @@ from ..plan.plan import Plan
 from .out_folder import Draft
 from .piece_jobs import CountRows, Job, Shard, Survey, WriteShards, write_shard
 from ..process.run import Run
+from ..process.text_stage import TextStage
 from ..read.pieces import Cutter, Piece
 from ..read.source import Source
+from ..reporting.extracts import SAMPLE_BYTES
+from ..reporting.report_rows import Coverage, cover_extracts
 from ..select.rules import Rule
 from ..select.selection import Selection
 
@@ -88,25 +94,36 @@ class Passes:
 
         self.selection.decide(looks)
 
-    def write(self, plan: Plan, draft: Draft) -> tuple[list[Shard], Tally]:
-        "The main pass."
-        selection, shards, tally = self.selection, [], Tally()
+    def write(self, plan: Plan, draft: Draft) -> tuple[list[Shard], Tally, Callable[[], Coverage]]:
+        "The main pass. Returns the shards, the counts, and what gives the rows of the report."
+        selection, shards, tally, extracts = self.selection, [], Tally(), []
         stages = {split: self.rows.stage(split, plan) for split in selection.origins}
-        job = WriteShards(selection, stages, self.rows.pace.batch_size, draft)
+        size = sum(cutter.stored_bytes for cutters in self.cutters.values() for cutter in cutters)
+        job = WriteShards(selection, stages, self.rows.pace.batch_size, draft, min(SAMPLE_BYTES / max(size, 1), 1))
         if stages["train"].changes_rows and not stages["train"].packs:  # `example` counts through a whole split
             totals: Counter[str] = Counter()
             for key, sizes in self._results(CountRows(selection), *self.cutters).items():
                 job.firsts[key], totals = totals, totals + sizes
-        for written, counts in self._results(job, *self.cutters).values():
+        for written, counts, extracted in self._results(job, *self.cutters).values():
             shards += written
             tally.merge(counts)
+            extracts.append(extracted)
         for split in selection.origins:
             if not any(shard.split == split for shard in shards):
                 raise selection.empty(split, tally)
-        return shards, tally
+        if stages["train"].packs:
+            shards = [shard for stage in stages.values() for shard in _packed(stage, shards, draft, tally)]
+        return shards, tally, partial(cover_extracts, plan, tally, extracts, job.sampled)
 
-# %% ../../../nbs/core/prepare/passes.ipynb #72943c22
+# %% ../../../nbs/core/prepare/passes.ipynb #1f613ca5
 _SHARD_ROWS = 100_000
+
+
+def _packed(stage: TextStage, shards: list[Shard], draft: Draft, tally: Tally) -> Iterator[Shard]:
+    "Packs depend on the rows before them, so one process makes them, from the shards in their order."
+    tables = (pq.read_table(pa.BufferReader(draft.take(shard.name))) for shard in shards if shard.split == stage.split)
+    for number, table in enumerate(exact_cuts(stage.regrouped(tables, tally), _SHARD_ROWS, 64 << 20)):
+        yield write_shard(draft, stage.split, 0, number, table)
 
 
 def write_run_shards(run: Run, draft: Draft) -> list[Shard]:

@@ -18,6 +18,7 @@ from ..base.tally import Tally
 from .out_folder import Draft
 from ..process.text_stage import TextStage
 from ..read.pieces import Piece
+from ..reporting.extracts import Extract, extract, known_hashes
 from ..select.rules import Rule
 from ..select.selection import Selection, rows_of
 
@@ -62,6 +63,7 @@ class CountRows(Job):
 
 # %% ../../../nbs/core/prepare/piece_jobs.ipynb #86e79ac7
 _GROUP_ROWS = 8192
+_UNPACKED = 10**9  # added to the number of a file whose rows are still to be packed
 
 
 @dataclass(frozen=True)
@@ -84,26 +86,30 @@ def write_shard(draft: Draft, split: str, file: int, number: int, table: pa.Tabl
 
 
 class WriteShards(Job):
-    "Writes a piece's rows of each split. Returns the shards and the counts."
+    "Writes a piece's rows of each split, not yet packed. Returns the shards, the counts, and what the report needs."
 
     title, costly = "Preparing", True
 
-    def __init__(self, selection: Selection, stages: dict[str, TextStage], batch_size: int, draft: Draft) -> None:
+    def __init__(
+        self, selection: Selection, stages: dict[str, TextStage], batch_size: int, draft: Draft, sampled: float
+    ) -> None:
         self.selection, self.stages, self.batch_size, self.draft = selection, stages, batch_size, draft
-        self.in_process = any(stage.in_process for stage in stages.values())
+        self.in_process, self.sampled = any(stage.in_process for stage in stages.values()), sampled
         self.firsts: dict[Any, Counter[str]] = {}  # by piece: the number of its first row in each split
 
     def warm(self) -> None:
         for stage in self.stages.values():
             stage.warm()
 
-    def __call__(self, piece: Piece) -> tuple[list[Shard], Tally]:
-        tally, shards = Tally(), []
+    def __call__(self, piece: Piece) -> tuple[list[Shard], Tally, dict[str, Extract]]:
+        tally, shards, extracts = Tally(), [], {}
         for screened in self.selection.screened([piece], tally):
             choice = self.selection.choose(screened, self.selection.splits_of(piece.origin), tally)
-            for split in choice.places:
-                stage, batches = self.stages[split], rechunk([rows_of(choice, split)], self.batch_size, 1)
+            for split in (split for split, places in choice.places.items() if len(places)):
+                stage, rows = self.stages[split], rows_of(choice, split)
                 first = self.firsts.get(piece.key, Counter())[split]
-                if finished := list(filter(len, stage.regrouped(stage.run(batches, 1, tally, first)))):
-                    shards.append(write_shard(self.draft, split, piece.file, piece.number, pa.concat_tables(finished)))
-        return shards, tally
+                if finished := list(filter(len, stage.run(rechunk([rows], self.batch_size, 1), 1, tally, first))):
+                    table, file = pa.concat_tables(finished), piece.file + _UNPACKED * stage.packs
+                    shards.append(write_shard(self.draft, split, file, piece.number, table))
+                extracts[split] = extract(stage.task, rows, self.sampled, known_hashes(stage.plan, choice, split))
+        return shards, tally, extracts

@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import __version__
-from ..base.tally import Tally
-from ..batches.stream_feed import StreamFeed
+from ..base.tally import ENGINE, Tally
 from ..controller.memory_rows import MemoryRows
 from ..controller.rows import Rows
 from ..plan.plan import Plan
@@ -27,7 +26,7 @@ from .passes import Engine, Passes, cutters_of, write_run_shards
 from .piece_jobs import Shard
 from ..read.sources import SPLITS
 from ..reporting.report import make_report
-from ..reporting.report_rows import Coverage, cover_run, cover_stream
+from ..reporting.report_rows import Coverage, cover_run
 from ..select.count_warnings import warn_of_counts
 from ..select.selection import refuse_unstreamable
 from ..storage.saving import Saved, write_saved
@@ -51,7 +50,7 @@ def _describe(
     summary: dict[str, Any] = {
         "rows": {split: sum(shard.rows for shard in shards if shard.split == split) for split in splits},
         "dropped": tally.dropped(),
-        "classes": {head.name: head.classes for head in plan.heads if not head.regression},
+        "classes": {head.name: head.classes for head in plan.task.label_heads if not head.regression},
         "shards": {shard.name: shard.rows for shard in shards},
     }
     # The saved declaration is for inference, so it leaves these out.
@@ -61,6 +60,7 @@ def _describe(
         folder = Path(scratch)
         (folder / RECORD).write_text(json.dumps(record, indent=1, ensure_ascii=False, default=repr), encoding="utf-8")
         write_saved(replace(saved, plan=plan.for_inference()), folder)
+        summary["tokenized_by"] = "; ".join(n.removeprefix(ENGINE) for n in tally.noted() if n.startswith(ENGINE))
         summary["report"] = _write_report(cover, folder)
         draft.copy_in(folder)
     plan.task.warn()
@@ -86,12 +86,7 @@ def prepare_streaming(
             passes = Passes(rows, engine)
             passes.survey()
             plan = Plan(rows.spec, passes.selection.heads, encoder)
-            shards, tally = passes.write(plan, draft)
-        # The report is a small job, and a fork beside Ray's threads could hang.
-        feeds = {
-            split: StreamFeed(passes.selection, rows.stage(split, plan), 1, 1) for split in passes.selection.origins
-        }
-        cover = partial(cover_stream, plan, passes.selection, feeds, replace(rows.pace, num_proc=1), None)
+            shards, tally, cover = passes.write(plan, draft)
         return _describe(Saved(plan, rows.settings), shards, tally, cover, draft)
 
 

@@ -53,7 +53,7 @@ def finish(stage: TextStage, selected: pa.Table, pace: Pace, tally: Tally) -> pa
     schema = stage.result_features(selected.schema).arrow_schema
     with closing(stage.run(rechunk([selected], pace.batch_size, 1), pace.num_proc, tally)) as tables:
         shown = with_progress(tables, f"Processing {stage.split}", pace.verbose, len(selected))
-        return spool(stage.regrouped(shown), schema)
+        return spool(stage.regrouped(shown, tally), schema)
 
 # %% ../../../nbs/core/process/run.ipynb #75749ddd
 _TASK_ROWS, _TASK_BYTES = 16_384, 8 << 20
@@ -104,7 +104,7 @@ def shelve(chosen: dict[str, Chosen], stages: Mapping[str, TextStage], shelf: Sh
             advance(size)
     for split, stage in stages.items():
         if stage.packs:
-            packs = stage.regrouped(map(shelf.get, slots["tables"][split]))
+            packs = stage.regrouped(map(shelf.get, slots["tables"][split]), tally)
             slots["tables"][split] = list(map(shelf.put, rechunk(packs, _TASK_ROWS, 1)))
     return slots
 
@@ -139,7 +139,7 @@ def write_run(run: Run, folder: Path) -> None:
 
 
 def _tables_of_format_1(folder: Path, sizes: dict[str, int]) -> list[dict[str, pa.Table]]:
-    selected, tables = {}, {}
+    selected, tables = dict[str, pa.Table](), dict[str, pa.Table]()
     for name, size in sizes.items():
         path = folder / Path(name).name
         if path.stat().st_size != size:

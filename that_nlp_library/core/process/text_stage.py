@@ -21,7 +21,7 @@ from ..base.columns import COPY, EXAMPLE, ROW
 from ..base.randomness import derive, make_keys
 from ..base.row_names import RowNames
 from ..base.tables import strings_of
-from ..base.tally import ENGINE, Tally
+from ..base.tally import ENGINE, PACKED_TOKENS, PACKS, WINDOWS, Tally
 from ..base.user_functions import naming_rows
 from ..base.workers import ordered_map
 from ..plan.plan import Plan
@@ -138,6 +138,8 @@ class TextStage:
         for name in set(schema.names) - made.keys():
             made[name] = table[name] if rows is None else table[name].take(rows)
         finished = pa.Table.from_arrays([made[name] for name in schema.names], schema=schema)
+        if self.encoder and self.encoder.options.stride is not None:
+            tally.of(self.split).histogram(WINDOWS, np.bincount(made[EXAMPLE].to_numpy()))
         if self.encoder:
             tally.record(self.split, TOKENIZATION, size, len(finished))
             tally.note(self.split, ENGINE + self.encoder.engine_note, size * bool(self.encoder.engine_note))
@@ -164,11 +166,15 @@ class TextStage:
                 yield self.numbered(table, first)
                 first += size
 
-    def regrouped(self, finished: Iterable[pa.Table]) -> Iterable[pa.Table]:
+    def regrouped(self, finished: Iterable[pa.Table], tally: Tally | None = None) -> Iterator[pa.Table]:
         "The `finished` tables of a whole split, packed if that was asked for."
         if not self.packs:
-            return finished
+            yield from finished
+            return
         encoder, schema = self.plan.tokenizing, self.result_features(pa.schema([])).arrow_schema
-        if encoder.options.pack == "whole":
-            return (table.cast(schema) for table in pack_whole(finished, encoder.length or 0))
-        return pack_blocks(finished, schema, encoder.length or 0)
+        counts, length = (tally or Tally()).of(self.split), encoder.length or 0
+        whole = encoder.options.pack == "whole"
+        for table in pack_whole(finished, length) if whole else pack_blocks(finished, schema, length):
+            counts.note(PACKS, len(table))
+            counts.note(PACKED_TOKENS, pc.sum(pc.list_value_length(table["input_ids"])).as_py())
+            yield table.cast(schema)

@@ -116,7 +116,7 @@ class ParquetReader(Reader):
 
     def _repeating(self, names: Iterable[str]) -> list[str]:
         "The columns of text whose stored size says little about their real one."
-        texts = {name for name in names if self.schema.field(name).type == pa.string()}
+        texts = {name for name in names if self.schema and self.schema.field(name).type == pa.string()}
         groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
         return sorted(

@@ -79,7 +79,9 @@ class Files(Source):
             cuts = self.reader.cuts(index, size)  # it also gives the file's warnings here, and not in a worker
             if stored > 16 * size * (len(cuts) + 1):  # a worker would hold too much of it at once
                 return []
-            stretches += [Stretch(index, *ends, size=stored // (len(cuts) + 1)) for ends in pairwise([0, *cuts, None])]
+            stretches += [
+                Stretch(index, a or 0, b, size=stored // (len(cuts) + 1)) for a, b in pairwise([0, *cuts, None])
+            ]
         return stretches
 
     def _count(self, index: int) -> list[Stretch]:
@@ -190,7 +192,7 @@ class _ParallelSource(Source):
                 paths[column],
                 own,
                 [column],
-                {column} & set(wanted.text) and [column],
+                [column] if column in wanted.text else [],
                 wanted=wanted._replace(lines_are_cells=True),
             )
 

@@ -73,6 +73,8 @@ class InputFile:
             except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
                 if isinstance(error, OSError) and (not codec or error.errno or isinstance(error, ConnectionError)):
                     raise
+                if "too much memory" in str(error):
+                    raise ReadError(f"{self.name} was packed with zstd --long. Unpack it first.") from None
                 raise ReadError(
                     f"{self.name} is cut off, or is not {codec or 'zip'} data ({str(error).strip()}). Copy or download "
                     "it again, or unpack it first."
@@ -98,7 +100,7 @@ class InputFile:
             while len(chunk := file.read(size)) == size:
                 start, quotes = (
                     start + size,
-                    quotes + (np.count_nonzero(np.frombuffer(chunk, np.uint8) == codes) if quote else 0),
+                    quotes + (int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == codes)) if quote else 0),
                 )
                 for line in islice(iter(partial(file.readline, 2**16), b""), 1000):
                     start, quotes = start + len(line), quotes + (line.count(quote) if quote else 0)

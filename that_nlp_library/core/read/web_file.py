@@ -44,7 +44,7 @@ class WebFile(io.RawIOBase):
     def __init__(self, url: str) -> None:
         self.url, self.shown, self.position = url, without_secrets(url), 0
         self._response: Any = None
-        self.headers: Any = None
+        self.headers: Any = {}
         self._retrying(self._connect)
         self.size = int(self.headers["Content-Length"]) if "Content-Length" in self.headers else None
 

@@ -6,18 +6,21 @@
 __all__ = ['Explanation', 'explain_row', 'explain_new']
 
 # %% ../../../nbs/core/reporting/explain.ipynb #d80a738e
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
 from ..base.columns import COPY, ROW
+from ..base.tally import LENGTHS, Tally
 from ..plan.plan import Plan
 from ..process.inference import TestSets, columns_from_raws
 from ..process.text_stage import TextStage
 from ..read.read_options import ReadOptions
+from .extracts import text_names
 from .highlight import highlight_edits
 from that_nlp_library.core.reporting.page import (
     Block,
@@ -30,7 +33,6 @@ from that_nlp_library.core.reporting.page import (
     quote,
     visible,
 )
-from .report_tables import unlimited
 
 # %% ../../../nbs/core/reporting/explain.ipynb #7dd77fb0
 @dataclass(repr=False, eq=False)
@@ -45,6 +47,10 @@ class Explanation(Page):
     length: int | None = None  # in tokens, before truncation and padding; None without a tokenizer
     cut: int = 0  # how many tokens truncation removed
     unknown_id: int | None = None
+    labels: list[str | None] = field(default_factory=list)  # what each token is trained to, if labels are on tokens
+    others: dict[str, list[tuple[str, int]]] = field(
+        default_factory=dict
+    )  # the tokens and ids of a target, or of further texts
 
     def _step_blocks(self) -> Iterator[Block]:
         before = None
@@ -56,30 +62,54 @@ class Explanation(Page):
                 yield quote(step, Block("<br>".join(map(highlight_edits, old, new)), "\n".join(new)))
             before = texts
 
-    def _token_block(self) -> Block:
-        chips = ""
-        for token, index in zip(self.tokens, self.input_ids, strict=True):
-            kind = "tnl-token tnl-unknown" if index == self.unknown_id else "tnl-token"
-            chips += f'<span class="{kind}">{as_html(token)}<small>{index}</small></span>'
-        caption = counted(self.length or 0, "token") + (f", of which truncation cuts {self.cut:,}" if self.cut else "")
-        return quote(caption, Block(chips, f"{plain(' '.join(self.tokens)).text}\n{self.input_ids}"))
+    def _token_block(self, caption: str, tokens: list[tuple[str, int]], labels: Sequence[str | None] = ()) -> Block:
+        chips, words = "", []
+        for (token, index), label in zip_longest(tokens, labels):
+            kind = "tnl-token" + " tnl-unknown" * (index == self.unknown_id) + " tnl-trained" * (label is not None)
+            below = "" if label in (None, "trained") else f"<small><b>{as_html(label)}</b></small>"
+            chips += f'<span class="{kind}">{as_html(token)}<small>{index}</small>{below}</span>'
+            words.append(token if label is None else f"[{token}]" if label == "trained" else f"[{token} {label}]")
+        caption += "; the marked ones have a loss" * bool(labels)
+        return quote(caption, Block(chips, f"{plain(' '.join(words)).text}\n{[index for _, index in tokens]}"))
 
     def _blocks(self) -> list[Block]:
-        tokens = [] if self.length is None else [self._token_block()]
-        return [heading(self.title, 3), *map(paragraph, self.notes), *self._step_blocks(), *tokens]
+        blocks = [heading(self.title, 3), *map(paragraph, self.notes), *self._step_blocks()]
+        if self.length is not None:
+            caption = counted(self.length, "token") + (f", of which truncation cuts {self.cut:,}" if self.cut else "")
+            blocks.append(self._token_block(caption, list(zip(self.tokens, self.input_ids, strict=True)), self.labels))
+        return blocks + [self._token_block(name, tokens) for name, tokens in self.others.items()]
 
-# %% ../../../nbs/core/reporting/explain.ipynb #abb68d1a
-def _traced(stage: TextStage, row: pa.Table, title: str, notes: list[str]) -> Explanation:
+# %% ../../../nbs/core/reporting/explain.ipynb #5d38acc2
+def _traced(
+    stage: TextStage, row: pa.Table, title: str, notes: list[str], stored: pa.Table | None = None
+) -> Explanation:
     with stage.naming(row):
-        batch = stage.task.begin(row)
+        task, batch = stage.task, stage.task.begin(row)
         steps = [[name, *("\n".join(texts) for texts in batch.columns)] for name in stage.trace(batch)]
-        result = Explanation(title, notes, pd.DataFrame(steps, columns=["step", "text", "text_pair"][: len(steps[0])]))
-        if (encoder := stage.encoder) is not None:
-            result.input_ids = encoder(batch.columns)["input_ids"][0].as_py()
-            result.tokens = encoder.tokenizer.convert_ids_to_tokens(result.input_ids)
-            result.length = len(unlimited(encoder)(batch.columns)["input_ids"][0])
-            result.cut = max(result.length - len(result.input_ids), 0)
-            result.unknown_id = getattr(encoder.tokenizer, "unk_token_id", None)
+        made = task.finish(batch, stage.encoder, (tally := Tally()).of(""))
+    result = Explanation(title, notes, pd.DataFrame(steps, columns=["step", *text_names(len(batch.columns))]))
+    windows, known = pa.table(made.columns).to_pylist(), stored.to_pylist()[0] if stored else {}
+    compared = [name for name in (*task.inputs, "input_ids") if name in known and name in made.columns]
+    at = next((at for at, found in enumerate(windows) if all(found[name] == known[name] for name in compared)), None)
+    if at is None and known:
+        notes.append("main_ddict holds another text: a step has changed, or has a state that no seed decides.")
+    if len(windows) > 1:
+        notes.append(f"It makes {len(windows)} windows, of which this is number {(at or 0) + 1}.")
+    if stage.encoder and windows:
+        tokenizer, finished = stage.encoder.tokenizer, windows[at or 0]
+        (_, result.input_ids), *others = task.sequences(finished).items()
+        result.tokens, result.labels = (
+            tokenizer.convert_ids_to_tokens(result.input_ids),
+            task.token_labels(finished) or [],
+        )
+        result.others = {
+            name: list(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True)) for name, ids in others
+        }
+        result.length, result.unknown_id = (
+            next(iter(tally.histograms["", LENGTHS])),
+            getattr(tokenizer, "unk_token_id", None),
+        )
+        result.cut = max(result.length - len(result.input_ids), 0) * (len(windows) == 1)
     return result
 
 # %% ../../../nbs/core/reporting/explain.ipynb #e8f18f03
@@ -87,19 +117,16 @@ def explain_row(stage: TextStage, number: int, row: pa.Table, stored: pa.Table |
     "Row `number` of a split, from its selected `row`. `stored` is the finished row, if it was kept."
     place = stage.names.describe(row[ROW][0].as_py())
     notes = [f"{'An upsampled copy of r' if row[COPY][0].as_py() else 'R'}{place[1:]}, counting from 0."]
-    result = _traced(stage, row, f"Row {number} of {stage.split}", notes)
-    if stored and [stored[name][0].as_py() for name in stage.task.inputs] != result.steps.iloc[-1, 1:].tolist():
-        notes.append("main_ddict holds another text: a step has changed, or has a state that no seed decides.")
-    return result
+    return _traced(stage, row, f"Row {number} of {stage.split}", notes, stored)
 
 # %% ../../../nbs/core/reporting/explain.ipynb #5649c3d8
-def explain_new(plan: Plan, options: ReadOptions, content: str | dict[str, Any]) -> Explanation:
+def explain_new(plan: Plan, options: ReadOptions, content: Any) -> Explanation:
     "A text, or a dict of one row's columns, that is in no split."
     spec = replace(plan.spec, cols_to_keep=())
     columns = {
         name: values
         for name, values in columns_from_raws(content, spec).items()
-        if name not in set(spec.task.label_columns) - set(spec.text_columns)
+        if spec.task.labels_on_tokens or name not in set(spec.task.label_columns) - set(spec.text_columns)
     }
     row, stage = TestSets(replace(plan, spec=spec), options).selected(columns, filtering=False)
     if len(row) != 1:

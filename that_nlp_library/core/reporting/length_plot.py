@@ -7,41 +7,48 @@ __all__ = ['length_plot']
 
 # %% ../../../nbs/core/reporting/length_plot.ipynb #5766a3f7
 from base64 import b64encode
-from io import BytesIO
 
 import numpy as np
 import pandas as pd
 
 from .page import Block
 
-# %% ../../../nbs/core/reporting/length_plot.ipynb #e7172baa
+# %% ../../../nbs/core/reporting/length_plot.ipynb #a3120992
 _COLOURS = {"train": "#3b82f6", "validation": "#ea8a0c", "test": "#16a34a"}
 
 
 def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> Block:
     "The share of each split's rows by length. `enough` keeps 99% whole, and `limit` is where texts are cut."
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
     longest = int(lengths["tokens"].max())
     end = min(longest, int(1.5 * enough) + 1)
-    width = end // 60 + 1
-    edges = np.arange(0, end + width + 1, width) - 0.5
-    figure = Figure(figsize=(5.6, 2.6), layout="constrained", facecolor="white")
-    axes = figure.add_subplot(ylabel="share of rows")
-    for split, part in lengths.groupby("split", sort=False):
-        shares, _ = np.histogram(part["tokens"].clip(upper=end), edges, weights=part["rows"] / part["rows"].sum())
-        is_train = split == "train"
-        axes.stairs(shares, edges, fill=is_train, alpha=0.5 if is_train else 1, color=_COLOURS.get(split), label=split)
-    axes.axvline(enough + 0.5, color="#555", linestyle=":", label=f"99%: {enough:,}")
-    if limit and limit <= 1.25 * end:
-        axes.axvline(limit + 0.5, color="#dc2626", linestyle="--", label=f"cut: {limit:,}")
-    axes.set_xlabel("tokens before truncation" + (f" (last bar: up to {longest:,})" if end < longest else ""))
-    axes.set_xlim(left=-0.5)
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False, handlelength=1.3, columnspacing=1)
-    figure.savefig(svg := BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    source = f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
+    edges = np.arange(0, end + end // 60 + 2, end // 60 + 1)
+    shares = {
+        split: np.histogram(part["tokens"].clip(upper=end), edges, weights=part["rows"] / part["rows"].sum())[0]
+        for split, part in lengths.groupby("split", sort=False)
+    }
+    top, scale = max(values.max() for values in shares.values()), 360 / edges[-1]
+    shapes, legend = [], {split: _COLOURS[split] for split in shares}
+    for split, values in shares.items():
+        stairs = "".join(
+            f"V{160 - 125 * share / top:.1f}H{45 + scale * edge:.1f}"
+            for share, edge in zip(values, edges[1:], strict=True)
+        )
+        fill = f"{_COLOURS[split]}80" if split == "train" else "none"
+        shapes.append(f'<path d="M45 160{stairs}V160" stroke="{_COLOURS[split]}" fill="{fill}"/>')
+    for name, colour, at in (("99%", "#555", enough), ("cut", "#dc2626", limit)):
+        if at and at < edges[-1]:
+            legend[f"{name}: {at:,}"] = colour
+            shapes.append(f'<path d="M{45 + scale * (at + 1):.1f} 30V160" stroke="{colour}" stroke-dasharray="4"/>')
+    step = next(step for power in range(12) for digit in (1, 2, 5) if (step := digit * 10**power) * 6 >= end)
+    labels = [(45 + scale * tick, 175, f"{tick:,}") for tick in range(0, edges[-1], step)]
+    labels += [(22, 39, f"{top:.0%}"), (22, 163, "0%")]
+    labels.append((225, 194, "tokens before truncation" + (f" (last bar: up to {longest:,})" if end < longest else "")))
+    shapes += [f'<text x="{x:.1f}" y="{y}">{text}</text>' for x, y, text in labels]
+    keys = "".join(f'<tspan dx="8" fill="{colour}">■ {name}</tspan>' for name, colour in legend.items())
+    svg = (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 420 202" font-family="sans-serif" font-size="11" '
+        f'text-anchor="middle"><path d="M0 0H420V202H0" fill="#fff"/>{"".join(shapes)}'
+        f'<path d="M45 30V160H405" stroke="#333" fill="none"/><text x="210" y="17">{keys}</text></svg>'
+    )
+    source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
     return Block(f'<img alt="Histogram of token lengths; 99% have at most {enough:,}" src="{source}">', "")

@@ -150,6 +150,7 @@ _RULES = {
     ".tnl-quote div": "white-space:pre-wrap",
     ".tnl-token": "display:inline-block;margin:2px;padding:1px 5px;background:#3b82f622;text-align:center",
     ".tnl-token small": "display:block",
+    ".tnl-trained": "background:#16a34a44;box-shadow:0 2px #16a34a",
     ".tnl-unknown": "background:#ef444444",
     "img": "display:block;width:100%;max-width:42rem;margin:.8em 0;border-radius:6px",
 }

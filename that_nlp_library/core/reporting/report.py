@@ -8,7 +8,7 @@ __all__ = ['Report', 'make_report']
 # %% ../../../nbs/core/reporting/report.ipynb #fee5c57c
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,21 +27,30 @@ from that_nlp_library.core.reporting.page import (
     figures,
     heading,
     paragraph,
+    percent,
     plain,
     quote,
     shortened,
     table,
     visible,
 )
-from .repeats import near_copy_table, repeat_tables
+from .repeats import find_repeats, near_copy_table
 from .report_rows import Coverage
-from .report_tables import class_table, step_table, target_table, token_tables
+from that_nlp_library.core.reporting.report_tables import (
+    class_table,
+    count_table,
+    example_table,
+    step_table,
+    target_table,
+    token_tables,
+    window_table,
+)
 
 # %% ../../../nbs/core/reporting/report.ipynb #197bca66
 _EXAMPLES, _CLASSES, _QUOTED = 5, 40, 600
 
 
-def _step_section(steps: pd.DataFrame) -> Iterator[Block]:
+def _step_section(steps: pd.DataFrame, examples: pd.DataFrame) -> Iterator[Block]:
     yield heading("Steps")
     yield paragraph("Seconds are added up over all workers, in the run that made these rows.")
     for split, part in steps.groupby("split", sort=False):
@@ -49,6 +58,9 @@ def _step_section(steps: pd.DataFrame) -> Iterator[Block]:
         yield table(part[["step", "rows_in", "rows_out", "time_share", "seconds"]], {"time_share": "time"})
         if len(drops := part.loc[part["dropped"] > 0, ["step", "dropped", "reason"]].to_numpy()):
             yield bullets([f"“{step}” dropped {counted(count, 'row')}: {reason}" for step, count, reason in drops])
+    if len(examples):
+        yield heading("Some of the dropped rows", 3)
+        yield from (quote(reason, plain(text or "(empty)")) for reason, text in examples.to_numpy().tolist())
 
 
 def _label_section(classes: pd.DataFrame, targets: pd.DataFrame) -> Iterator[Block]:
@@ -64,6 +76,16 @@ def _label_section(classes: pd.DataFrame, targets: pd.DataFrame) -> Iterator[Blo
     for label, part in targets.groupby("label", sort=False):
         yield heading(label, 3)
         yield table(part.drop(columns="label"))
+
+
+def _count_section(counts: pd.DataFrame, windows: pd.DataFrame) -> Iterator[Block]:
+    if len(counts):
+        yield heading("Counted on the way")
+        yield table(counts[["what", "split", "count", "share"]].dropna(axis=1, how="all"))
+    if len(windows):
+        yield heading("Windows for each row")
+        shown = windows.assign(windows=[str(n) if n < 10 else "≥10" for n in windows["windows"]])
+        yield table(shown.pivot_table("rows", "windows", "split", "sum", 0).reset_index())
 
 
 def _token_section(tokens: pd.DataFrame, lengths: pd.DataFrame, limit: int | None) -> Iterator[Block]:
@@ -90,7 +112,7 @@ def _where(rows: dict[str, list[int]]) -> str:
 
 
 def _quoted(row: dict[str, Any]) -> Block:
-    texts = [plain(shortened(row[name], _QUOTED)) for name in ("text", "text_pair") if name in row]
+    texts = [plain(shortened(row[name], _QUOTED)) for name in row if name.startswith("text")]
     return Block("<br>".join(text.html for text in texts), "\n".join(text.text for text in texts))
 
 
@@ -112,11 +134,13 @@ def _near_copy(row: dict[str, Any]) -> Block:
     return quote(caption, Block(highlight_edits(old, new), f"{old}\n{new}"))
 
 
-def _examples(title: str, found: pd.DataFrame, show: Callable[[dict[str, Any]], Block]) -> Iterator[Block]:
-    yield heading(f"{title}: {len(found):,}" if len(found) else f"{title}: none", 3)
+def _examples(
+    title: str, found: pd.DataFrame, show: Callable[[dict[str, Any]], Block], total: int = 0
+) -> Iterator[Block]:
+    yield heading(f"{title}: {total:,}" if (total := total or len(found)) else f"{title}: none", 3)
     yield from map(show, found.head(_EXAMPLES).to_dict("records"))
-    if len(found) > _EXAMPLES:
-        yield paragraph(f"… and {len(found) - _EXAMPLES:,} more.")
+    if total > _EXAMPLES:
+        yield paragraph(f"… and {total - _EXAMPLES:,} more.")
 
 # %% ../../../nbs/core/reporting/report.ipynb #b11cbf5c
 @dataclass(repr=False, eq=False)
@@ -137,6 +161,10 @@ class Report(Page):
     repeats: pd.DataFrame
     conflicts: pd.DataFrame
     near_copies: pd.DataFrame
+    counts: pd.DataFrame = field(default_factory=pd.DataFrame)
+    windows: pd.DataFrame = field(default_factory=pd.DataFrame)
+    dropped_examples: pd.DataFrame = field(default_factory=pd.DataFrame)
+    repeat_counts: dict[str, int] = field(default_factory=dict)  # texts, rows, conflicts and texts across splits
 
     def _lay_out(self) -> Iterator[Block]:
         yield heading(self.title, 1)
@@ -145,14 +173,17 @@ class Report(Page):
         yield figures(sizes | {"dropped": int(self.steps["dropped"].sum())})
         yield heading("Worth a look")
         yield bullets(self.findings) if self.findings else paragraph("Nothing stands out.")
-        yield from _step_section(self.steps)
+        yield from _step_section(self.steps, self.dropped_examples)
         yield from _label_section(self.classes, self.targets)
         yield from _token_section(self.tokens, self.lengths, self.limit)
+        yield from _count_section(self.counts, self.windows)
         yield heading("Repeats")
         yield paragraph("Raw texts are compared, whatever their case and spacing. Rows are the source's, from 0.")
-        yield from _examples("Repeated texts", self.repeats, _repeat)
-        if len(self.classes) or len(self.targets):
-            yield from _examples("Conflicting labels", self.conflicts, _conflict)
+        yield from _examples("Repeated texts", self.repeats, _repeat, self.repeat_counts.get("texts", 0))
+        if len(self.classes) or len(self.targets) or len(self.conflicts):
+            yield from _examples(
+                "Conflicting labels", self.conflicts, _conflict, self.repeat_counts.get("conflicts", 0)
+            )
         if self.compared_splits:
             yield from _examples("Near copies across train and validation", self.near_copies, _near_copy)
 
@@ -176,23 +207,44 @@ class Report(Page):
 # %% ../../../nbs/core/reporting/report.ipynb #426d9958
 def make_report(covered: Coverage) -> Report:
     "The report on the rows of `covered`."
-    spec, heads, encoder, selected = covered.plan.spec, covered.plan.heads, covered.plan.encoder, covered.selected
-    limit, notes = encoder and encoder.limit, covered.notes
-    if spec.upsampling:
+    plan, notes, extracts, sampled = covered.plan, covered.notes, covered.extracts, covered.sampled
+    task, encoder, keys = plan.task, plan.encoder, {split: kept.keys for split, kept in extracts.items()}
+    limit = encoder.limit if encoder and encoder.options.stride is None else None
+    if plan.spec.upsampling or plan.spec.balance == "up":
         notes.append("Upsampled copies count as train rows, but not as repeats.")
-    if encoder and encoder.options.pack:
+    if encoder and (encoder.options.pack or encoder.options.stride is not None):
+        regrouped = "packed into rows" if encoder.options.pack else "cut into windows"
+        notes.append(f"Rows and lengths are those of the texts, before they are {regrouped} of {encoder.length:,}.")
+    if task.label_unit != "row":
+        notes.append(f"The table of labels counts {task.label_unit}s.")
+    if sampled < 1:
         notes.append(
-            f"Rows and lengths are those of the texts, before they are packed into blocks of {encoder.length:,}."
+            f"Only near copies and the quotes of repeated texts come from a sample: {percent(sampled)} of the texts, "
+            "drawn from the whole."
         )
-    steps, classes = step_table(covered.tally), class_table(heads, selected)
-    tokens, lengths = token_tables(encoder, covered.processed)
-    (repeats, conflicts), near_copies = repeat_tables(spec, heads, selected), near_copy_table(spec, selected)
+    steps, classes = step_table(covered.tally), class_table(task.heads, keys, task.label_unit)
+    tokens, lengths = token_tables(covered.measured, limit)
+    counts, windows = count_table(plan, covered.measured, covered.rows), window_table(covered.measured)
+    repeats, near_copies = find_repeats(task, extracts, None if sampled >= 1 else _EXAMPLES), near_copy_table(extracts)
     found = [
         *findings.of_steps(steps),
-        *findings.of_classes(classes),
+        *findings.of_classes(classes, task.label_unit),
         *findings.of_tokens(tokens, limit, getattr(encoder and encoder.tokenizer, "model_max_length", float("inf"))),
-        *findings.of_repeats(repeats, conflicts, near_copies),
+        *findings.of_counts(counts, windows, task.advice),
+        *findings.of_repeats(repeats.counts, near_copies, sampled),
     ]
-    title = f"Data report: {' and '.join(spec.task.inputs)}"
-    tables = steps, classes, target_table(heads, selected), tokens, lengths, repeats, conflicts, near_copies
-    return Report(title, notes, found, covered.rows, limit, {"train", "validation"} <= selected.keys(), *tables)
+    tables = steps, classes, target_table(task.heads, keys), tokens, lengths, repeats.texts, repeats.conflicts
+    return Report(
+        f"Data report: {' and '.join(task.inputs)}",
+        notes,
+        found,
+        covered.rows,
+        limit,
+        {"train", "validation"} <= extracts.keys(),
+        *tables,
+        near_copies,
+        counts,
+        windows,
+        example_table(covered.tally),
+        repeats.counts,
+    )

@@ -47,7 +47,7 @@ class FindClasses(Rule):
     def look(self, choice: Choice) -> tuple[str, tuple[Head, ...], int, int]:
         ids = choice.table[label_column(0)] if label_column(0) in choice.table.column_names else pa.nulls(0)
         changes = np.count_nonzero(np.diff(ids.fill_null(-1).to_numpy())) if ids.type == pa.int32() else len(ids)
-        return choice.origin, choice.heads, len(ids), changes
+        return choice.origin, choice.heads, len(ids), int(changes)
 
     def decide(self, seen: Iterable[tuple[str, tuple[Head, ...], int, int]]) -> None:
         declared, rows, changes = [not head.open for head in self.heads], Counter[str](), 0

@@ -158,7 +158,9 @@ class Selection:
         self, screened: Screened, splits: Iterable[str], tally: Tally | None, before: Rule | None = None
     ) -> Choice:
         "Which rows of a piece go to each of `splits`."
-        choice = Choice(*screened, {split: np.arange(len(screened.table)) for split in splits}, tally and self._task)
+        choice = Choice(
+            *screened, {split: np.arange(len(screened.table)) for split in splits}, self._task if tally else None
+        )
         (tally := tally or Tally()).start()
         for rule in takewhile(lambda rule: rule is not before, self.rules):
             rule.apply(choice, tally)

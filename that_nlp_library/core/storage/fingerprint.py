@@ -430,7 +430,7 @@ class _LooseWalk(_Walk):
     def release(self, module: str | None) -> None:
         return None
 
-    def _nothing(self, *_: Any) -> Any:
+    def _nothing(self, *_: Any, **__: Any) -> Any:
         return {}
 
     environment = imported_data = class_data = member = _nothing  # they can change while a run goes on

@@ -126,7 +126,9 @@ class Traced:
         old, done, parts = self.text, 0, list[tuple[str, Any, Any]]()
         for start, end in (span for span in self.spans if span[0] < span[1]):
             first, stop = (max(at, done) for at in located(new, step, start, end))
-            parts.append((new[done:first], *(np.minimum(side[done:first], start) for side in step)))
+            parts.append(
+                (new[done:first], np.minimum(step[0][done:first], start), np.minimum(step[1][done:first], start))
+            )
             if (
                 old[start - 1 : start].isspace()
                 and (sofar := "".join(part[0] for part in parts))

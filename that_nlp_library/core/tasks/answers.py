@@ -51,6 +51,8 @@ OUTSIDE_WINDOWS, NO_ROOM = "answers outside every window", "no room for the cont
 
 def _answers(context: str, cell: Any) -> tuple[list[str], list[int]] | tuple[None, tuple[str, str]]:
     "The texts and the starts; or None, with the reason and the fix."
+    texts: Any
+    starts: Any
     try:
         texts, starts = (
             cell[key] if isinstance(cell, Mapping) else [answer[key] for answer in cell] for key in _LAYOUT
@@ -93,6 +95,7 @@ class Answers(Task):
     max_answer_length: int = 30  # in tokens, for `decode`
     skips: bool = field(default=False, init=False, repr=False)  # whether bad rows are left out
 
+    totals: ClassVar[Mapping[str, str]] = {OUTSIDE_WINDOWS: "rows"}
     options: ClassVar[tuple[str, ...]] = ("stride",)
     advice: ClassVar[Mapping[str, str]] = {
         **LABEL_ADVICE,

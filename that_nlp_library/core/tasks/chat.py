@@ -94,6 +94,7 @@ class _TurnBatch(TextBatch):
 class _Writing(Task):
     skips: bool = field(default=False, init=False, repr=False)  # whether bad rows are left out
 
+    totals: ClassVar[Mapping[str, str]] = {TRAINED_TOKENS: TOKENS, PARTLY_CUT: "rows"}
     options: ClassVar[tuple[str, ...]] = ("pack='whole'",)
     advice: ClassVar[Mapping[str, str]] = {
         **Task.advice,

@@ -120,6 +120,7 @@ class LabelledTexts(Task):
 
     columns: tuple[str, ...]
     partial_labels: bool = field(default=False, init=False, repr=False)
+    labels_on_tokens: ClassVar[bool] = False
 
     advice: ClassVar[Mapping[str, str]] = {
         **Task.advice,
@@ -134,7 +135,7 @@ class LabelledTexts(Task):
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
         get = arguments.get
-        given = map(get, ("label_names", "sup_types", "class_names_predefined"))
+        given = get("label_names"), get("sup_types"), get("class_names_predefined")
         specs = make_head_specs(*given, get("label_tfm_dict") or {}, get("label_sep"), get("sparse_labels", False))
         task = self.changed(head_specs=specs, partial_labels=bool(get("partial_labels")))
         for name in set(task.inputs) & set(task.label_columns):
@@ -167,7 +168,7 @@ class LabelledTexts(Task):
                 or not (spec.multilabel or is_numbers)
             ):
                 return None
-            cells = next((table[spec.name][:1000].to_pylist() for table in source.tables()), [])
+            cells: list[Any] = next((table[spec.name][:1000].to_pylist() for table in source.tables()), [])
             return vector_width(as_list(cell, spec.sep) for cell in cells)
 
         features = [source.features.get(spec.name) for spec in self.head_specs]
@@ -351,3 +352,6 @@ class Texts(LabelledTexts):
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         return replace(super().batch_format(encoder, columns), fills=self._for_each_text(encoder.fills))
+
+    def sequences(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
+        return {column: row[f"{column}_input_ids"] for column in self.columns}

@@ -210,7 +210,8 @@ class Head:
 
     def with_classes(self, classes: Sequence[Any]) -> "Head":
         "A closed head that has these classes, in this order."
-        return Head(**self.to_json() | {"classes": classes})
+        facts: dict[str, Any] = self.to_json() | {"classes": classes}
+        return Head(**facts)
 
 
 def look_up(table: pa.Array, ids: pa.Array) -> pa.Array:

@@ -53,6 +53,7 @@ class Seq2Seq(Task):
     max_target_length: int | None = None  # by default `max_length`
 
     advice: ClassVar[Mapping[str, str]] = {**Task.advice, CUT_TARGETS: "Raise max_target_length."}
+    totals: ClassVar[Mapping[str, str]] = {CUT_TARGETS: "rows"}
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
         self.without_heads(arguments)
@@ -132,3 +133,6 @@ class Seq2Seq(Task):
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         return as_texts(generated_ids(logits), encoder)
+
+    def sequences(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
+        return {"": row["input_ids"]} | ({"target": row["labels"]} if "labels" in row else {})

@@ -9,7 +9,7 @@ __all__ = ['OFF_BOUNDARIES', 'OVERLAPPED', 'Spans']
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -93,6 +93,7 @@ class Spans(Tagging):
     text: str = "text"  # the column of text
     spans: str = "spans"  # the column of lists of {"start", "end", "label"} or [start, end, label]
     overlap: str = "error"  # or "longest", which keeps the longest of spans that overlap
+    label_unit: ClassVar[str] = "span"
 
     def __post_init__(self) -> None:
         if self.overlap not in ("error", "longest"):
@@ -146,7 +147,8 @@ class Spans(Tagging):
         if (label := tidy(transform.fn(label) if transform else label)) in (None, "O"):
             return None
         if rows.inferring and not head.knows(f"B-{label}"):
-            return rows.note(UNSEEN_CLASS, 1)
+            rows.note(UNSEEN_CLASS, 1)
+            return None
         return [head.id_of(tag) for tag in (f"B-{label}", f"I-{label}")][0]
 
     def screen(self, rows: Candidates) -> None:
@@ -221,8 +223,9 @@ class Spans(Tagging):
                 touched = low + np.flatnonzero(
                     (ends[low:high] > span["start"]) & (starts[low:high] < span["end"]) & (owners[low:high] < 0)
                 )
-                labels[touched], owners[touched], number = head.id_of(f"I-{span['label']}"), number, number + 1
-                labels[touched[:1]] = head.id_of(f"B-{span['label']}")
+                begin, inside = (cast(int, head.id_of(f"{edge}-{span['label']}")) for edge in "BI")
+                labels[touched], owners[touched], number = inside, number, number + 1
+                labels[touched[:1]] = begin
                 inexact += not len(touched) or trimmed(text, starts[touched[0]], ends[touched[-1]]) != (
                     span["start"],
                     span["end"],

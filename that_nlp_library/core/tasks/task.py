@@ -151,6 +151,11 @@ class Task(ABC):
         "that the model takes, or max_length=-1 if it takes any.",
     }  # for each count of `Tally.note` that deserves a warning
 
+    totals: ClassVar[
+        Mapping[str, str]
+    ] = {}  # for a count that the report gives as a share: of "rows", or of which count
+    label_unit: ClassVar[str] = "row"  # what has one class of a head
+    labels_on_tokens: ClassVar[bool] = True
     options: ClassVar[tuple[str, ...]] = ()  # which of stride, pack=True and pack='whole' it takes
 
     def __init_subclass__(cls) -> None:
@@ -327,6 +332,10 @@ class Task(ABC):
     def token_labels(self, row: Mapping[str, Any]) -> list[str | None] | None:
         "What each token of a finished row is trained to, for `explain`. None if the labels are not on tokens."
         return None
+
+    def sequences(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
+        "The token ids of a finished row by what they are of, for `explain`. The model's input comes first."
+        return {"": row["input_ids"]}
 
     def by_head(self, values: Sequence[Any]) -> Any:
         "One value for each head as users get it: by itself, or with several heads in a dict by column."

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -107,6 +107,7 @@ class TokenTags(Tagging):
     words: str = "tokens"  # the column of lists of words
     tags: str = "tags"  # the column of lists of tags
     subwords: str = "first"  # which tokens of a word have its tag: "first", or "all" with B- turned to I-
+    label_unit: ClassVar[str] = "word"
 
     def __post_init__(self) -> None:
         if self.subwords not in ("first", "all"):
@@ -150,7 +151,7 @@ class TokenTags(Tagging):
                     None if tag is None else head.id_of(tag, None if head.open or head.knows(tag) else head.classes)
                 )
                 if self.subwords == "all" and tag is not None:
-                    head.id_of(_inside(head.classes[ids[-1]]))
+                    head.id_of(_inside(head.classes[ids[-1] or 0]))
             except Exception as error:
                 places = pc.list_parent_indices(tags).filter(pc.equal(distinct.indices, number))
                 if not (rows.inferring and isinstance(error, UnknownClass)):

@@ -142,9 +142,11 @@ class Encoder:
 
     def measure(self, bare: list[Ragged], counts: SplitCounts, specials: int | None = None) -> None:
         "Count the rows' lengths before they are cut, and their unknown tokens."
-        lengths = sum(ids.lengths for ids in bare) + (len(self.template.special_ids) if specials is None else specials)
+        lengths = np.sum([ids.lengths for ids in bare], axis=0) + (
+            len(self.template.special_ids) if specials is None else specials
+        )
         unknown = getattr(self.tokenizer, "unk_token_id", None)
-        counts.measure(lengths, sum(np.count_nonzero(ids.values == unknown) for ids in bare))
+        counts.measure(lengths, sum(int(np.count_nonzero(ids.values == unknown)) for ids in bare))
         if self.options.pack == "whole":
             counts.note(CUT_TO_PACK, np.count_nonzero(lengths > self.limit))
         if self.model_limit:
@@ -158,7 +160,7 @@ class Encoder:
         if self.limit is None:
             return Cut([None] * len(bare))
         room, which = self.limit - len(self.template.special_ids), int(strategy == "only_second")
-        rooms = self._shared_room(lengths[0], lengths[1], room, strategy) if self.pair else [room]
+        rooms: list[Any] = self._shared_room(lengths[0], lengths[1], room, strategy) if self.pair else [room]
         cramped = (
             (lengths[which] > rooms[which])
             & (rooms[which] <= (stride or 0))
@@ -250,7 +252,7 @@ class TransformersEncoder(Encoder):
 
     @property
     def engine(self) -> Engine | None:
-        return self.private.fast and self.private.fast.engine
+        return self.private.fast.engine if self.private.fast else None
 
     @property
     def engine_note(self) -> str:  # type: ignore[override]

@@ -16,7 +16,7 @@ from typing import Any
 # %% ../../../nbs/core/tokens/loading.ipynb #ee7b0b52
 _GENERIC = "PreTrainedTokenizerFast"
 # A model type, and the classes that its files may declare. The first is the one to load.
-_FAMILIES = dict.fromkeys(("bert", "distilbert", "electra"), ("BertTokenizer", None))
+_FAMILIES: dict[str, tuple[str, str | None]] = dict.fromkeys(("bert", "distilbert", "electra"), ("BertTokenizer", None))
 _FAMILIES |= dict.fromkeys(("roberta", "bart"), ("RobertaTokenizer", None))
 _FAMILIES |= {
     "xlm-roberta": ("XLMRobertaTokenizer", None),
@@ -41,7 +41,7 @@ def _known_class(name: str) -> str | None:
         return None
     if not model and os.path.isdir(name):  # a tokenizer saved by itself
         return declared if declared in {"TokenizersBackend", *(family[0] for family in _FAMILIES.values())} else None
-    family = _FAMILIES.get(model.get("model_type", ""), ())
+    family = _FAMILIES.get(model.get("model_type", ""), (None, None))
     return family[0] if declared in family else None
 
 

@@ -129,8 +129,8 @@ class PrivateTokenizer:
             except NoEngine as reason:
                 self.engine_note = f"the tokenizer itself, which is slower, because {reason}"
             except Exception as error:  # it only costs speed
-                reason = f"{type(error).__name__}: {str(error).strip().splitlines()[:1]}"
-                self.engine_note = f"the tokenizer itself, which is slower, because {ENGINE_FAILED} ({reason})"
+                cause = f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
+                self.engine_note = f"the tokenizer itself, which is slower, because {ENGINE_FAILED} ({cause})"
 
     def tokens(self, texts: list[str], offsets: bool = False) -> Tokens:
         "The tokens of each text, without special tokens and uncut."
