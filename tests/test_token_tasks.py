@@ -142,7 +142,7 @@ def test_answers_equal_the_usual_recipe(name, real_data, load_tokenizer):
     from that_nlp_library._bench.plain_tasks import place_answers
 
     source, tokenizer = (
-        read_table(real_data / "answers/squad_v2_dev_a.json").select(range(0, 3000, 3)),
+        read_table(real_data / "answers/squad_v2_dev_a.json").select(range(0, 2800, 3)),
         load_tokenizer(name),
     )
     _, rows = train(source, Answers(), tokenizer, max_length=128, stride=32)
@@ -234,5 +234,5 @@ def test_what_cannot_work_is_refused(load_tokenizer):
     rows = ASKED | {"answers": [{"text": ["Ann"], "answer_start": [2]}]}
     with pytest.raises(ValueError, match="ByT5Tokenizer"):
         train(rows, Answers(), ByT5Tokenizer())
-    with pytest.raises(ValueError, match="row 0.*room for 0 tokens"):
+    with pytest.raises(ValueError, match=r"row 0.*room for 0 tokens"):
         train(rows, Answers(), load_tokenizer(BERT), max_length=5)

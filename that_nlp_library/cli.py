@@ -6,21 +6,24 @@
 __all__ = ['main']
 
 # %% ../nbs/api/cli.ipynb #ebe0e598
+import atexit
+import gc
 import inspect
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
 from .core.prepare.cli_options import UsageError, in_shell_terms, parse
 
 # %% ../nbs/api/cli.ipynb #6b8ae5ce
 def _tokenizer(name: str) -> Any:
-    from that_nlp_library.core.tokens.loading import load_tokenizer
+    from that_nlp_library.core.tokens.loading import load_tokenizer_while
 
     try:
-        return load_tokenizer(name, trust_remote_code=False)
+        return load_tokenizer_while(name, lambda: import_module("datasets"), trust_remote_code=False)
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ValueError(
@@ -42,6 +45,8 @@ def _summary(result: dict[str, Any], out: str) -> str:
 
 
 def _prepare(options: dict[str, Any]) -> None:
+    tokenizer = _tokenizer(options["tokenizer"])
+
     from that_nlp_library import TextDataController, files, filters, tasks
     from that_nlp_library.core.plan.plan import encoder_for
     from that_nlp_library.core.prepare.cli_arguments import controller_arguments, token_options
@@ -53,7 +58,7 @@ def _prepare(options: dict[str, Any]) -> None:
     warnings.filterwarnings("ignore", r"Dropped \d+ rows")  # the summary and prepared.json say so
     rows = TextDataController(**controller_arguments(options, files, filters, tasks))._rows
     out = folder_for(rows, options["out"], "overwrite" in options)
-    encoder = encoder_for(rows.spec, _tokenizer(options["tokenizer"]), **token_options(options))
+    encoder = encoder_for(rows.spec, tokenizer, **token_options(options))
     if options.get("engine") == "ray":
         address = options.get("ray_address")
         result = prepare_streaming(rows, encoder, out, lambda: ray_engine(address, rows.pace.num_proc))
@@ -107,6 +112,9 @@ def main(
 ) -> int:
     "Run the command. Returns its exit status: 0, 1 for a failed run, 2 for wrong options, 130 after Ctrl-C."
     debug = False
+    if argv is None:  # the process is ours, and its imports make many objects that are never garbage
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         command, options = parse(sys.argv[1:] if argv is None else argv)
         debug = options.pop("debug", False)

@@ -92,13 +92,18 @@ def compare_rules(
     return pd.DataFrame(rows, list(cases), ["seconds", "times the first"])
 
 # %% ../../nbs/bench/everyday.ipynb #cd270674
-def _epoch(kind: Any, corpus: Corpus, path: str, tokenizer: Any, kept: list[str], **options: Any) -> Iterator[Any]:
+def _epoch(
+    kind: Any, corpus: Corpus, path: str, tokenizer: Any, kept: list[str], most: int | None = None
+) -> Iterator[Any]:
     warnings.simplefilter("ignore")
     tdc = kind(path, corpus.text, corpus.label, cols_to_keep=kept, val_ratio=None, num_proc=WORKERS, verbose=False)
-    tdc.process_and_tokenize(tokenizer, 512)
+    tdc.process_and_tokenize(tokenizer, 512, trn_size=most)
     yield "set up"
-    labels = [batch["labels"] for batch in tdc.dataloader(**options)]
-    yield "seconds"
+    loader = tdc.dataloader(keep=kept)
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        labels = [batch["labels"] for batch in loader]
+        yield f"epoch {epoch}"
     yield {"alike": np.mean([len(batch.unique()) == 1 for batch in labels])}
 
 
@@ -108,22 +113,22 @@ def compare_loaders(
     numbers: Sequence[str] = ("Age", "Rating"),  # its columns of numbers
     runs: int = 3,  # of each job
 ) -> pd.DataFrame:
-    "An epoch over a file that is sorted by class: what a stream's shuffle costs, and what kept columns do."
+    "Two epochs over a file that is sorted by class: what a stream's shuffle costs, and what kept columns do."
     with tempfile.TemporaryDirectory() as folder:
         given = corpus, write_copies(corpus, folder, by_label=True), tokenizer
         jobs = {
-            "stream, in the file's order": partial(_epoch, TextDataControllerStreaming, *given, [], shuffle=False),
-            "stream, shuffled": partial(_epoch, TextDataControllerStreaming, *given, []),
+            # With `trn_size` a stream is read from its start.
+            "stream, windows of consecutive rows": partial(_epoch, TextDataControllerStreaming, *given, [], 10**12),
+            "stream, windows from all over the file": partial(_epoch, TextDataControllerStreaming, *given, []),
             "eager": partial(_epoch, TextDataController, *given, []),
-            "eager, with kept numbers": partial(_epoch, TextDataController, *given, list(numbers), keep=numbers),
+            "eager, with kept numbers": partial(_epoch, TextDataController, *given, list(numbers)),
         }
         results = in_turns(list(jobs.values()), runs)
-    rows = [
-        [
-            spread(result["seconds"], 2),
-            spread(result["seconds"] / results[at - at % 2]["seconds"], 2),
-            f"{result['alike'][0]:.2%}",
+    rows = []
+    for at, result in enumerate(results):
+        speeds = [
+            spread(results[at - 1][epoch] / result[epoch], 2) if at % 2 else "" for epoch in ("epoch 0", "epoch 1")
         ]
-        for at, result in enumerate(results)
-    ]
-    return pd.DataFrame(rows, list(jobs), ["seconds", "times the first of its kind", "batches of one class"])
+        rows.append([spread(result["epoch 1"], 2), *speeds, f"{result['alike'][0]:.2%}"])
+    columns = ["second epoch (s)", "speed against the row above: first epoch", "second epoch", "batches of one class"]
+    return pd.DataFrame(rows, list(jobs), columns)

@@ -73,7 +73,8 @@ def open_stored(path: str, seekable: bool = False) -> Iterator[Any]:
                 file.seek(0)
         elif path.startswith("zip://") and "::" in path:
             member, _, archive = path.removeprefix("zip://").partition("::")
-            file = zipfile.ZipFile(stack.enter_context(open_stored(archive, seekable=True))).open(member)
+            zipped = stack.enter_context(zipfile.ZipFile(stack.enter_context(open_stored(archive, seekable=True))))
+            file = stack.enter_context(zipped.open(member))
         elif is_url(path):
             system, inner = fsspec.url_to_fs(path)
             file = system.open(inner, "rb")

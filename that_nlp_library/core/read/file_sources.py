@@ -68,7 +68,7 @@ class Files(Source):
 
     def read(self, stretch: Stretch, skipped: Counter[str]) -> Iterator[pa.Table]:
         blocks = self.reader.blocks(
-            stretch.file, skipped, stretch.start, stretch.stop, SMALL_STRETCH * bool(stretch.rows)
+            stretch.file, skipped, stretch.start, stretch.stop, 2 * SMALL_STRETCH * bool(stretch.rows)
         )
         return (table for table, _ in blocks if len(table))
 
@@ -84,16 +84,21 @@ class Files(Source):
             ]
         return stretches
 
-    def _count(self, index: int) -> list[Stretch]:
-        stretches, start, rows, size = [], 0, 0, 0
-        for table, block in self.reader.blocks(
-            index, size=min(SMALL_STRETCH, max(stored_size(self.paths[index]) // 256, 2**12))
-        ):
+    def _count(self, part: Stretch) -> list[Stretch]:
+        stretches, start, rows, size = [], part.start, 0, 0
+        step = min(SMALL_STRETCH, max(stored_size(self.paths[part.file]) // 256, 2**12))
+        for table, block in self.reader.blocks(part.file, Counter(), part.start, part.stop, step):
             rows, size = rows + len(table), size + table.nbytes
             if block.end and rows:
-                stretches.append(Stretch(index, start, block.end, 0, rows, size))
+                stretches.append(Stretch(part.file, start, block.end, 0, rows, size))
                 start, rows, size = block.end, 0, 0
-        return stretches + ([Stretch(index, start, None, 0, rows, size)] if rows else [])
+        return stretches + ([Stretch(part.file, start, part.stop, 0, rows, size)] if rows else [])
+
+    def _count_all(self, num_proc: int | None) -> list[list[Stretch]]:
+        with suppress(ValueError):  # a guessed cut may fall inside a row
+            if (guessed := self.guessed_stretches(8 << 20)) and self.reader.options.on_bad_rows == "error":
+                return list(ordered_map(self._count, guessed, num_proc))
+        return list(ordered_map(self._count, [Stretch(file, 0, None) for file in range(self.units)], num_proc))
 
     def counted_stretches(self, num_proc: int | None = 1) -> list[Stretch]:
         only = InputFile(self.paths[0], self.reader.options)
@@ -102,7 +107,7 @@ class Files(Source):
         if self._counted is None or self._counted[0] != self.stamp():
             stamp, stretches, row = self.stamp(), [], 0
             self.names.extents.clear()
-            for stretch in chain.from_iterable(ordered_map(self._count, range(self.units), num_proc)):
+            for stretch in chain.from_iterable(self._count_all(num_proc)):
                 stretches.append(stretch._replace(first_row=row))
                 self.names.seen(stretch.file, row, row := row + stretch.rows)
             self._counted = stamp, stretches

@@ -37,7 +37,7 @@ def folded(word: str) -> str:
 def _letters(old: str, new: str) -> tuple[list[int], list[int]]:
     "The bounds within a short stretch. Letters that a word gains or loses count with their neighbours."
     lows, highs, used = list[int](), list[int](), [False] * len(old)
-    for kind, first, end, start, stop in Levenshtein.opcodes(
+    for kind, first, _, start, stop in Levenshtein.opcodes(
         *([c.lower() for c in text] for text in (old, new))
     ).as_list():
         for at in range(start, stop):

@@ -7,11 +7,11 @@ __all__ = ['Stretches', 'Rendered', 'ChatRenderer', 'at_row']
 
 # %% ../../../nbs/core/tasks/chat_mask.ipynb #b9f154f4
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import accumulate, chain, takewhile
 from typing import Any, NamedTuple
 
 from ..base.user_functions import RowFailure
@@ -50,13 +50,30 @@ def _marked(messages: list[Message]) -> list[Message]:
 
 
 def _shared_length(first: str, second: str) -> int:
-    return len(first) if second.startswith(first) else len(os.path.commonprefix([first, second]))
+    if second.startswith(first):
+        return len(first)
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, first, second)))
 
 
 class Rendered(NamedTuple):
     text: str
     stretches: Stretches
     dropped: int = 0  # the messages of the user or the system that the template left out
+
+
+class _Frame(NamedTuple):
+    "What a template writes around the contents of a conversation."
+
+    literals: list[str]  # before each content, and after the last
+    margins: dict[int, tuple[int, int]]  # how far a trained stretch reaches before and after its content
+
+    def filled(self, contents: list[str], text: str) -> Rendered | None:
+        "The stretches in `text`, if that is just this frame around `contents`."
+        parts = [*chain.from_iterable(zip(self.literals, contents, strict=False)), self.literals[-1]]
+        if "".join(parts) != text:
+            return None
+        ends = list(accumulate(map(len, parts)))
+        return Rendered(text, {at: (ends[2 * at] - a, ends[2 * at + 1] + b) for at, (a, b) in self.margins.items()})
 
 
 class ChatRenderer:
@@ -66,6 +83,7 @@ class ChatRenderer:
         self.tokenizer, self.options = tokenizer, {"chat_template": template, "tools": tools, "tokenize": False}
         specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.specials = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
+        self._frames: dict[tuple[str, ...], _Frame | None] = {}  # by the roles of a conversation
         self._bridges: dict[str, str] = {}  # by role: from the end of such a message through the generation prompt
 
     def render(self, conversations: list[list[Message]], prompting: bool = False) -> list[str]:
@@ -184,14 +202,40 @@ class ChatRenderer:
             dropped += lost and not message.get("tool_calls")
         return Rendered(text, stretches, dropped)
 
+    def _with_marks(self, messages: list[Message], text: str) -> Rendered:
+        marked = _marked(messages)
+        return self._find(messages, marked, text, self.render([marked])[0])
+
+    def _frame(self, roles: tuple[str, ...]) -> _Frame | None:
+        marked = _marked(messages := [{"role": role, "content": "a"} for role in roles])
+        with suppress(RowFailure):
+            text, with_marks = self.render([messages, marked])
+            parts = _MARK.split(with_marks)
+            if parts[2::6] == [str(2 * at) for at in range(len(roles))] and "a".join(parts[::6]) == text:
+                starts = [end - 1 for end in accumulate(len(literal) + 1 for literal in parts[::6])]
+                stretches = self._find(messages, marked, text, with_marks).stretches
+                return _Frame(
+                    parts[::6], {at: (starts[at] - a, b - starts[at] - 1) for at, (a, b) in stretches.items()}
+                )
+        return None
+
+    def _framed(self, messages: list[Message], text: str) -> Rendered | None:
+        if not all(len(message) == 2 and message["content"] for message in messages):
+            return None
+        if (roles := tuple([message["role"] for message in messages])) not in self._frames:
+            self._frames[roles] = self._frame(roles)
+        frame = self._frames[roles]
+        return frame.filled([message["content"] for message in messages], text) if frame else None
+
     def __call__(self, conversations: list[list[Message]]) -> list[Rendered]:
         "Each conversation's text, with the stretch of each message of the assistant."
-        marked, results = list(map(_marked, conversations)), list[Rendered]()
+        results: list[Rendered] = []
+        texts = self.render(conversations)
         try:
-            for found in zip(conversations, marked, self.render(conversations), self.render(marked), strict=True):
-                results.append(self._find(*found))
+            for messages, text in zip(conversations, texts, strict=True):
+                results.append(self._framed(messages, text) or self._with_marks(messages, text))
         except RowFailure as failure:
-            failure.position += len(results)
+            failure.position = len(results)
             raise
         return results
 

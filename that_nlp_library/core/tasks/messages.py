@@ -16,6 +16,7 @@ from .candidates import parsed
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "function")}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
 _ROLES |= {"human": "user", "observation": "tool", "function_response": "tool"}
+_USUAL = "user", "assistant", "system"
 Message = dict[str, Any]
 
 
@@ -42,6 +43,8 @@ def _tool_calls(text: str | None) -> list[Any]:
 
 
 def _message(given: Any) -> Message:
+    if type(given) is dict and len(given) == 2 and given.get("role") in _USUAL and type(given.get("content")) is str:
+        return given
     if not isinstance(given, Mapping):
         raise BadConversation(
             "no conversation", f"{excerpt(given, 80)} is no message such as {{'role': 'user', 'content': 'Hi'}}."

@@ -116,7 +116,7 @@ class Seq2Seq(Task):
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
         columns, targets = {self.source: batch.arrays()[0]}, self.labels(batch.table)
-        columns |= {self.target: column for column in targets}
+        columns |= {self.target: targets[0]} if targets else {}
         if isinstance(encoder, TransformersEncoder):
             columns |= encoder.encode([[self.prefix + text for text in batch.columns[0]]], counts)[0]
             for column in targets:

@@ -149,7 +149,8 @@ class Spans(Tagging):
         if rows.inferring and not head.knows(f"B-{label}"):
             rows.note(UNSEEN_CLASS, 1)
             return None
-        return [head.id_of(tag) for tag in (f"B-{label}", f"I-{label}")][0]
+        begin, _ = head.id_of(f"B-{label}"), head.id_of(f"I-{label}")
+        return begin
 
     def screen(self, rows: Candidates) -> None:
         rows.require_texts(self.inputs)

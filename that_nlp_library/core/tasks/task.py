@@ -322,7 +322,7 @@ class Task(ABC):
     def class_weights(
         self, selected: Iterable[pa.Table], finished: Iterable[pa.Table] | None
     ) -> list[NDArray[np.float32] | None]:
-        "The loss weight of each class of each head, from the train rows in either form; None for a head without classes."
+        "The loss weights of each head's classes, from the train rows in either form; None for a regression."
         return class_weights(self.label_heads, selected)
 
     def for_test_set(self, selected: pa.Table) -> pa.Table:

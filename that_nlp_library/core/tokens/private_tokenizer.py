@@ -69,7 +69,10 @@ def _copy_of(backend: Any) -> Any:
 
 def with_backend(tokenizer: Any, backend: Any) -> Any:
     "A copy of a Hugging Face tokenizer that has another backend."
-    return deepcopy(tokenizer, {id(tokenizer.backend_tokenizer): backend})
+    parts = [*vars(tokenizer).values(), *tokenizer.init_kwargs.values()]
+    # The vocabulary and the merges that it was built from are large, and never read again.
+    shared = {id(part): part for part in parts if isinstance(part, dict | list) and len(part) > 5000}
+    return deepcopy(tokenizer, shared | {id(tokenizer.backend_tokenizer): backend})
 
 
 def copy_tokenizer(tokenizer: Any) -> Any:
