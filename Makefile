@@ -5,16 +5,21 @@ export PATH := $(BIN):$(PATH)
 # The install compiles nothing, so without a bytecode cache every new process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint export docs bench
+.PHONY: demo test test-oldest lint export docs bench
 
 demo: $(VENV)/installed
 	"$(BIN)/that-nlp" prepare sample_data/Womens_Clothing_Reviews.csv \
 		--text "Review Text" --label "Department Name" --meta Title --meta "Division Name" \
-		--transform normalize_text --transform lower --augment keyboard_typos:p=0.5 --augment lower \
+		--transform normalize_whitespace --transform lower --augment keyboard_typos:p=0.5 --augment lower \
 		--val-ratio 0.2 --tokenizer FacebookAI/roberta-base --out demo_output --overwrite
 
 test: $(VENV)/installed-dev
 	"$(BIN)/pytest" -n 2 --dist worksteal
+
+# The floors of settings.ini, laid over the environment for this run alone.
+test-oldest: $(VENV)/installed-dev
+	"$(BIN)/python" -m pip install --quiet --no-compile --upgrade --target "$(VENV)/oldest" -r .ci/oldest.txt
+	PYTHONPATH="$(abspath $(VENV))/oldest" "$(BIN)/pytest" -n 2 --dist worksteal --ignore tests/test_notebooks.py
 
 lint: $(VENV)/installed-dev
 	"$(BIN)/ruff" check .

@@ -1,5 +1,7 @@
 project:
   type: website
+  # The notebooks of core/ and bench/ are read in the source; inside/ has one page for each package.
+  render: [index.ipynb, benchmarks.ipynb, api/, guide/, tutorials/, inside/]
 
 format:
   html:
@@ -30,12 +32,18 @@ website:
       - section: Tutorials
         contents:
           - tutorials/finetune.ipynb
+          - tutorials/entities.ipynb
+          - tutorials/answers.ipynb
+          - tutorials/summaries.ipynb
+          - tutorials/instructions.ipynb
           - tutorials/training.ipynb
           - tutorials/vietnamese.ipynb
           - tutorials/migrating.ipynb
       - section: Guide
         contents:
+          - guide/recipes.ipynb
           - guide/files.ipynb
+          - guide/labels.ipynb
           - guide/saving.ipynb
           - guide/cluster.ipynb
           - guide/torchtext.ipynb
@@ -46,7 +54,10 @@ website:
         contents:
           - api/text_main.ipynb
           - api/text_main_streaming.ipynb
+          - api/tasks.ipynb
+          - api/filters.ipynb
           - api/loader.ipynb
+          - api/training.ipynb
           - api/text_transformation.ipynb
           - api/text_augmentation.ipynb
           - api/files.ipynb
@@ -59,13 +70,8 @@ website:
       - section: Contributing
         contents:
           - guide/architecture.ipynb
-          - section: Inner modules
+          - section: Inner packages
             contents:
-              - auto: core/*
-              - api/prepare.ipynb
-              - api/bench_augmenters.ipynb
-              - api/bench_pipeline.ipynb
-              - api/bench_ray.ipynb
-              - api/bench_vocab.ipynb
+              - auto: inside/*
 
 metadata-files: [nbdev.yml]

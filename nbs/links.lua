@@ -3,6 +3,10 @@ function Link(link)
   if link.target:match("^/?blob/") then
     return {}
   end
+  -- The inner notebooks have no page.
+  if link.target:match("core/.*%.html") or link.target:match("bench/.*%.html") then
+    return link.content
+  end
   if not FORMAT:match("html") and link.target:match("^/") then
     return link.content
   end

@@ -54,3 +54,11 @@ def test_the_readme_has_the_code_and_figures_of_the_home_page():
         if "#| hide" not in source:
             for part in [source] if cell["cell_type"] == "code" else re.findall(r"\d[\d.,]*", source):
                 assert part in readme, "README.md is stale: run make docs"
+
+
+@pytest.mark.parametrize("package", sorted(path.name for path in (NBS / "core").glob("[a-z]*") if path.is_dir()))
+def test_a_packages_overview_lists_its_notebooks(package):
+    page = "".join("".join(cell["source"]) for cell in cells(NBS / "inside" / f"{package}.ipynb"))
+    assert re.findall(r"\| `(\w+\.ipynb)`", page) == sorted(
+        path.name for path in (NBS / "core" / package).glob("*.ipynb")
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+from fixtures.format_2 import write as format_2
 from fixtures.released_1 import write as released
 from processes import finish, start
 
@@ -142,3 +143,10 @@ def test_a_pipeline_saved_by_torch(tmp_path):
 def test_a_saved_vocab():
     words = Vocab.load("vocab.json")
     assert {"tokens": words.get_itos(), "ids": words.as_tokenizer().encode_batch(released.TEXTS)} == WORDS["vocab"]
+
+
+@pytest.mark.parametrize("name", format_2.CASES)
+def test_a_save_and_a_state_of_format_2(name, monkeypatch):
+    monkeypatch.chdir(FOLDER.parent / "format_2")
+    expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))[name]
+    assert format_2.seen(format_2.kind_of(name).load(name), expected["state"]) == expected["seen"]

@@ -226,7 +226,7 @@ def _nlpaug_step(aug: Any = None, p: float = 0.5, seed: int | None = None) -> St
 @runs_as(_nlpaug_step)
 def nlp_aug_stochastic(
     x: str | list[str],  # a text, or a list of texts
-    aug: Any = None,  # any nlpaug augmenter or flow
+    aug: Any = None,  # an nlpaug augmenter or flow
     p: float = 0.5,  # the share of texts that it gets
     seed: int | None = None,  # makes a call outside a controller repeatable
 ) -> str | list[str]:
