@@ -16,10 +16,10 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	"$(BIN)/pytest" -n 2 --dist worksteal
 
-# The floors of settings.ini, laid over the environment for this run alone.
-test-oldest: $(VENV)/installed-dev
-	"$(BIN)/python" -m pip install --quiet --no-compile --upgrade --target "$(VENV)/oldest" -r .ci/oldest.txt
-	PYTHONPATH="$(abspath $(VENV))/oldest" "$(BIN)/pytest" -n 2 --dist worksteal --ignore tests/test_notebooks.py
+# The floors of settings.ini, in an environment of their own. The notebooks use TextTrainer, which needs more.
+test-oldest:
+	PIP_CONSTRAINT="$(abspath .ci/constraints.txt) $(abspath .ci/oldest.txt)" \
+		PYTEST_ADDOPTS="--ignore tests/test_notebooks.py" $(MAKE) test VENV=.venv-oldest
 
 lint: $(VENV)/installed-dev
 	"$(BIN)/ruff" check .

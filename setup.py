@@ -8,6 +8,6 @@ settings = ConfigParser()
 settings.read("settings.ini", encoding="utf-8")
 setup(
     install_requires=settings["DEFAULT"]["requirements"].split(),
-    extras_require={name: settings["extras"][name].split() for name in ("ray", "dev")},
+    extras_require={name: settings["extras"][name].split() for name in ("ray", "train", "dev")},
     keywords=settings["DEFAULT"]["keywords"].split(),
 )

@@ -10,4 +10,9 @@ function Link(link)
   if not FORMAT:match("html") and link.target:match("^/") then
     return link.content
   end
+  -- The README lies one folder above the notebooks.
+  if not FORMAT:match("html") and link.target:match("^[%w_/]+%.ipynb") then
+    link.target = "nbs/" .. link.target
+    return link
+  end
 end

@@ -17,6 +17,11 @@ def no_cache():
     datasets.disable_caching()
 
 
+@pytest.fixture
+def needs_text_trainer():
+    pytest.importorskip("transformers", minversion="5.27")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("THAT_NLP_DATA"):

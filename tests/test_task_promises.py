@@ -135,7 +135,7 @@ def test_ranks_get_equal_batches_and_resume(kind, case, make):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if CASES[case][4]])
-def test_text_trainer_trains_and_evaluates(case, make, tmp_path):
+def test_text_trainer_trains_and_evaluates(case, make, tmp_path, needs_text_trainer):
     import transformers
     from accelerate.state import AcceleratorState
 

@@ -134,7 +134,7 @@ def trainer_of(tdc, folder, model=None, class_weights=False, **options):
 
 @KINDS
 @pytest.mark.parametrize("step", [4, 6, 8])
-def test_a_resumed_trainer_ends_with_the_same_weights(prepare, kind, step, tmp_path):
+def test_a_resumed_trainer_ends_with_the_same_weights(prepare, kind, step, tmp_path, needs_text_trainer):
     tdc = prepare(kind, "reviews")
     length = {"num_train_epochs": 2} if kind is TextDataController else {"max_steps": 12}
     unbroken = trainer_of(tdc, tmp_path, save_steps=2, **length)
@@ -144,7 +144,7 @@ def test_a_resumed_trainer_ends_with_the_same_weights(prepare, kind, step, tmp_p
     assert all(map(torch.equal, unbroken.model.parameters(), resumed.model.parameters()))
 
 
-def test_class_weights_weight_the_loss(prepare, tmp_path):
+def test_class_weights_weight_the_loss(prepare, tmp_path, needs_text_trainer):
     tdc = prepare(TextDataController, "reviews")
     trainer, batch = trainer_of(tdc, tmp_path, class_weights=True), next(iter(tdc.dataloader()))
     model = trainer.model.eval()
@@ -161,7 +161,7 @@ def test_class_weights_weight_the_loss(prepare, tmp_path):
         )
 
 
-def test_every_epoch_of_packs_runs_to_its_end(tmp_path, load_tokenizer):
+def test_every_epoch_of_packs_runs_to_its_end(tmp_path, load_tokenizer, needs_text_trainer):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     texts = {"train": {"text": [f"review {n} is so very soft and warm" for n in range(150)]}}

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..base.columns import ROW
+from ..base.ragged import sorted_distinct
 from ..base.randomness import Keys, derive
 from ..base.spool import spool
 from ..base.tables import strings_of
@@ -115,7 +116,7 @@ class LeakCheck(Rule):
             found.append(hashes)
             if self.near:
                 self.near.add(texts)
-        self.hashes = np.unique(np.concatenate(found))
+        self.hashes = sorted_distinct(np.concatenate(found))
 
     def apply(self, choice: Choice, tally: Tally) -> None:
         for split in (split for split in SPLITS[: SPLITS.index(self.guarded)] if split in choice.places):

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from rensa import RMinHash
 
-from ..base.ragged import Ragged, offsets_of
+from ..base.ragged import Ragged, offsets_of, sorted_distinct
 from ..base.randomness import Keys, derive, make_keys
 from ..base.spool import Gatherer
 from ..base.tables import strings_of
@@ -117,7 +117,7 @@ class NearCopies:
         counts = np.minimum(np.searchsorted(keys, wanted, "right") - starts, self.PER_BAND)
         known = Ragged(owners, np.array([0, len(owners)])).spans(starts, counts).values
         asked = np.repeat(np.arange(len(wanted)) // _BANDS, counts)
-        asked, known = np.divmod(np.unique(asked * len(self._texts) + known), len(self._texts))
+        asked, known = np.divmod(sorted_distinct(asked * len(self._texts) + known), len(self._texts))
         agreement = (signatures[asked] == self._signatures[0][known]).mean(axis=1)
         order = np.argsort(-agreement, kind="stable")[: np.count_nonzero(agreement >= THRESHOLD - 0.15)]
         return np.column_stack([asked[order], known[order]]).tolist()
@@ -147,7 +147,7 @@ def first_near_copies(texts: pa.Table, among: NDArray[Any]) -> NDArray[np.int64]
         for offset in range(4):
             later = np.flatnonzero(starts + offset < np.arange(len(order)))
             found.append(order[later] * len(among) + order[starts[later] + offset])
-        found = [np.unique(np.concatenate(found))]
+        found = [sorted_distinct(np.concatenate(found))]
     text = lru_cache(4096)(lambda row: _shingles(_bare(texts["text"][row].as_py())))
     for start in range(0, len(found[0]), 64 * step):
         later, earlier = np.divmod(found[0][start : start + 64 * step], len(among))

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.columns import ROW
+from ..base.ragged import sorted_distinct
 from ..base.randomness import Keys, derive
 from ..base.row_names import RowNames
 from ..base.tally import Tally
@@ -54,14 +55,14 @@ class Split(Rule):
         spec, (units, strata) = self.spec, joined(seen, 2)
         self.held_out = {split: np.zeros(0, np.uint64) for split in self.ranks if self.ranks[split]}
         if len(units) and self.ranks["validation"]:
-            self.held_out["validation"] = np.unique(units[by_rank(spec, units, strata)])
+            self.held_out["validation"] = sorted_distinct(units[by_rank(spec, units, strata)])
         if len(units) and self.ranks["test"]:
             free = np.ones(len(units), bool) if spec.val_fold else ~self._in_validation(units)
             count = spec.test_ratio if isinstance(spec.test_ratio, int) else round((spec.test_ratio or 0) * len(units))
             if count >= free.sum():
                 raise ValueError(f"test_ratio={spec.test_ratio} leaves none of the {len(units)} rows for train.")
             chosen = by_rank(replace(spec, val_ratio=count, val_fold=None), derive(units[free], _TEST), strata[free])
-            self.held_out["test"] = np.unique(units[free][chosen])
+            self.held_out["test"] = sorted_distinct(units[free][chosen])
 
     def _in_validation(self, units: Keys) -> NDArray[np.bool_]:
         return (
