@@ -59,7 +59,7 @@ def in_order(results, steps=None):
 @pytest.mark.parametrize(
     ("recipe", "kind"), [("torch", "streaming"), ("accelerate", "eager"), ("trainer", "streaming")]
 )
-def test_two_ranks_are_killed_and_resumed_as_three(folder, recipe, kind):
+def test_two_ranks_are_killed_and_resumed_as_three(folder, recipe, kind, needs_text_trainer):
     loader, epochs = ranks.controller(kind, folder).dataloader(), []
     for epoch in range(EPOCHS):
         loader.set_epoch(epoch)
@@ -84,7 +84,7 @@ def test_two_ranks_are_killed_and_resumed_as_three(folder, recipe, kind):
     assert resumed[0]["weights"] == resumed[1]["weights"] == resumed[2]["weights"]
 
 
-def test_defaults_guards_and_a_plain_trainer_on_two_ranks(folder):
+def test_defaults_guards_and_a_plain_trainer_on_two_ranks(folder, needs_text_trainer):
     first, second = launch(ranks.look_around, 2, folder)
     assert "before torch.distributed started" in first["early"]
     for kind in ranks.KINDS:
