@@ -318,3 +318,23 @@ def test_the_report_on_the_real_reviews(real_data):
     }
     assert list(report.repeats["copies"]) == list(copies[copies > 1])
     assert list(report.classes["train"] + report.classes["validation"]) == list(frame.groupby(LABEL).size())
+
+
+def test_prepare_reports_on_all_rows_of_a_sorted_file(tmp_path):
+    from that_nlp_library.cli import main
+
+    texts = [f"row {n % 59_990} " + "is soft " * (1 + 9 * (n >= 50_000)) for n in range(60_000)]
+    frame = pd.DataFrame({"text": [*texts[:-10], *texts[:10]], "label": ["early"] * 50_000 + ["late"] * 10_000})
+    frame.to_csv(tmp_path / "sorted.csv", index=False)
+    words = ["--text", "text", "--label", "label", "--val-ratio", "0", "--max-length", "16", "--out", f"{tmp_path}/out"]
+    assert (
+        main(["prepare", f"{tmp_path}/sorted.csv", *words, "--tokenizer", "google-bert/bert-base-uncased", "-q"]) == 0
+    )
+    page = Parsed((tmp_path / "out/report.html").read_text("utf-8")).text
+    for said in (
+        "late10,00016.7%",
+        "16.7% of the train rows are cut",
+        "10 repeated texts, 10 of them with",
+        "from a sample",
+    ):
+        assert said in page

@@ -236,3 +236,15 @@ def test_what_cannot_work_is_refused(load_tokenizer):
         train(rows, Answers(), ByT5Tokenizer())
     with pytest.raises(ValueError, match=r"row 0.*room for 0 tokens"):
         train(rows, Answers(), load_tokenizer(BERT), max_length=5)
+
+
+def test_the_report_counts_spans_by_type_and_disagreements(load_tokenizer):
+    rows = {"text": ["Ann Lee won"] * 2, "spans": [[[0, 3, "PER"], [4, 7, "PER"]], [[0, 7, "PER"], [8, 11, "ACT"]]]}
+    report = train(rows, Spans(), load_tokenizer(BERT))[0].report()
+    assert dict(report.classes[["class", "train"]].to_numpy()) == {"ACT": 1, "PER": 3}
+    assert report.findings == ["2 rows share 1 repeated text, 1 of them with conflicting labels."]
+
+
+def test_offsets_may_be_written_as_text_or_with_a_point(load_tokenizer):
+    given = [ASKED | {"answers": [{"text": ["Ann"], "answer_start": [start]}]} for start in (2, 2.0, "2")]
+    assert [train(rows, Answers(), load_tokenizer(BERT))[1][0]["start_positions"] for rows in given] == [5] * 3

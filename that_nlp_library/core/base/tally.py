@@ -126,7 +126,7 @@ class SplitCounts:
 
     def drop(self, reason: str, kept: NDArray[np.bool_]) -> None:
         "Count the rows that are not `kept`."
-        self.tally.record(self.split, f"check for {reason}", len(kept), np.count_nonzero(kept), reason)
+        self.tally._add(self.split, f"check for {reason}", len(kept), int(np.count_nonzero(kept)), 0, reason)
 
     def histogram(self, subject: str, values: NDArray[Any]) -> None:
         "Count how often each of `values` occurs."

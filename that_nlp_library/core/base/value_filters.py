@@ -30,6 +30,12 @@ def is_missing(value: Any) -> bool:
     )
 
 
+def _between(low: Any, high: Any, value: Any) -> Any:
+    if isinstance(value, str) and isinstance(low, Real) and not isinstance(value := as_number_text(value), NumberText):
+        raise ValueError(f"{value[:60]!r} is no number. If it stands for a missing one, list it in na_values")
+    return low <= value <= high
+
+
 def _matches(pattern: re.Pattern[str], value: Any) -> Any:
     return pattern.search(str(value))
 
@@ -39,7 +45,7 @@ _TESTS: dict[str, Callable[..., Callable[[Any], Any]]] = {
     "min_words": lambda n: lambda value: len(str(value).split(None, n)) >= n,
     "max_words": lambda n: lambda value: len(text := str(value)) <= 2 * n or len(text.split(None, n)) <= n,
     "is_in": lambda *values: partial(_is_in, frozenset(values)),
-    "between": lambda low, high: lambda value: low <= value <= high,
+    "between": lambda low, high: partial(_between, low, high),
     "matches": lambda pattern, flags=0: partial(_matches, re.compile(pattern, flags)),
 }
 

@@ -14,6 +14,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -45,6 +46,8 @@ def _task(text: str, tasks: Mapping[str, Any]) -> Any:
     kind = {known.lower(): kind for known, kind in tasks.items()}.get(re.sub("[-_]", "", name).lower())
     if kind is None:
         raise UsageError(f"--task {name}: the tasks are {', '.join(tasks)}.")
+    if str(given.get("chat_template")).endswith(".jinja"):
+        given["chat_template"] = Path(given["chat_template"]).expanduser().read_text(encoding="utf-8")
     try:
         return kind(*listed(given.pop("columns", ())), **given)
     except (TypeError, ValueError) as error:

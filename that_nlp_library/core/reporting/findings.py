@@ -35,7 +35,8 @@ def of_classes(classes: pd.DataFrame, unit: str = "row") -> Iterator[str]:
         if unit == "row" and len(train) and train.max() >= 10 * train.min():
             yield (
                 f"{label} is unbalanced: “{train.idxmax()}” has {counted(train.max(), 'train row')} and "
-                f"“{train.idxmin()}” has {train.min():,}. See class_weights, balance and min_class_rows."
+                f"“{train.idxmin()}” has {train.min():,}. See class_weights; with one class in each row, also balance "
+                "and min_class_rows."
             )
 
 # %% ../../../nbs/core/reporting/findings.ipynb #da86eba9

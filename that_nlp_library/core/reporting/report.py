@@ -222,7 +222,7 @@ def make_report(covered: Coverage) -> Report:
             f"Only near copies and the quotes of repeated texts come from a sample: {percent(sampled)} of the texts, "
             "drawn from the whole."
         )
-    steps, classes = step_table(covered.tally), class_table(task.heads, keys, task.label_unit)
+    steps, classes = step_table(covered.tally), class_table(task, keys)
     tokens, lengths = token_tables(covered.measured, limit)
     counts, windows = count_table(plan, covered.measured, covered.rows), window_table(covered.measured)
     repeats, near_copies = find_repeats(task, extracts, None if sampled >= 1 else _EXAMPLES), near_copy_table(extracts)

@@ -27,6 +27,7 @@ from that_nlp_library.core.base.tally import (
 from ..plan.plan import Plan
 from ..read.sources import SPLITS
 from ..tasks.heads import Head, label_column
+from ..tasks.task import Task
 
 # %% ../../../nbs/core/reporting/report_tables.ipynb #459353b4
 def step_table(tally: Tally) -> pd.DataFrame:
@@ -52,17 +53,17 @@ def _labels(selected: Mapping[str, pa.Table], index: int) -> dict[str, pa.Array]
     return {split: values.combine_chunks() for split, values in present.items() if len(values)}
 
 
-def class_table(heads: Sequence[Head], selected: Mapping[str, pa.Table], unit: str = "row") -> pd.DataFrame:
+def class_table(task: Task, selected: Mapping[str, pa.Table]) -> pd.DataFrame:
     "For each class, its rows (or words, or spans) and their share in each split."
-    parts = []
-    for index, head in enumerate(heads):
+    parts, unit = [], task.label_unit
+    for index, head in enumerate(task.heads):
         if not head.regression:
-            columns: dict[str, Any] = {"label": head.name, "class": pd.Series(head.classes, dtype=object)}
+            columns: dict[str, Any] = {"label": head.name, "class": pd.Series(task.counted_classes(head), dtype=object)}
             for split, ids in _labels(selected, index).items():
                 flat = ids.flatten().drop_null() if head.multi else ids
                 counts = np.bincount(flat.to_numpy(), minlength=len(head.classes))
                 columns |= {split: counts, f"{split}_share": counts / max(len(ids if unit == "row" else flat), 1)}
-            parts.append(pd.DataFrame(columns))
+            parts.append(pd.DataFrame(columns).dropna(subset="class"))
     return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["label", "class"])
 
 

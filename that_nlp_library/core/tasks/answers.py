@@ -58,6 +58,7 @@ def _answers(context: str, cell: Any) -> tuple[list[str], list[int]] | tuple[Non
             cell[key] if isinstance(cell, Mapping) else [answer[key] for answer in cell] for key in _LAYOUT
         )
         texts, starts = ([texts], [starts]) if isinstance(texts, str) else (list(texts or ()), list(starts or ()))
+        starts = [int(number) for number in map(float, starts) if number.is_integer()]
         for text, start in zip(texts, starts, strict=True):
             if start < 0 or not context.startswith(text, start) or not text.strip():
                 there, hint = (

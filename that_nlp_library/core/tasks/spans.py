@@ -301,3 +301,6 @@ class Spans(Tagging):
             )
             results.append(_entities(tags, offsets, chances.max(axis=1).tolist(), texts[first].as_py()))
         return results
+
+    def counted_classes(self, head: Head) -> list[Any]:
+        return [tag[2:] if tag.startswith("B-") else None for tag in head.classes]

@@ -333,6 +333,10 @@ class Task(ABC):
         "What each token of a finished row is trained to, for `explain`. None if the labels are not on tokens."
         return None
 
+    def counted_classes(self, head: Head) -> list[Any]:
+        "What the report calls each class of a head; None for one that no row is counted under."
+        return head.classes
+
     def sequences(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
         "The token ids of a finished row by what they are of, for `explain`. The model's input comes first."
         return {"": row["input_ids"]}
