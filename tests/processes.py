@@ -1,6 +1,7 @@
 """Fresh processes for tests, without paying for the imports each time."""
 
 import multiprocessing
+import signal
 import sys
 
 import cloudpickle
@@ -17,6 +18,7 @@ def _call(work):
     import datasets
 
     datasets.disable_caching()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     multiprocessing.set_start_method(None, force=True)  # as in a user's program
     cloudpickle.loads(work)()
 

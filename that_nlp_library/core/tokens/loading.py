@@ -51,7 +51,8 @@ def _known_class(name: str) -> str | None:
 def _class_of(name: str) -> Any:
     import transformers
 
-    is_shortcut = "torch" not in sys.modules and not transformers.__version__.startswith("4.")
+    # Earlier releases choose other classes for some models, and import torch anyway.
+    is_shortcut = "torch" not in sys.modules and tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
     return getattr(transformers, (is_shortcut and _known_class(name)) or "AutoTokenizer")
 
 
