@@ -507,6 +507,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'that_nlp_library/core/base/workers.py'),
                                                     'that_nlp_library.core.base.workers._failure': ( 'core/base/workers.html#_failure',
                                                                                                      'that_nlp_library/core/base/workers.py'),
+                                                    'that_nlp_library.core.base.workers._keep_freed_memory': ( 'core/base/workers.html#_keep_freed_memory',
+                                                                                                               'that_nlp_library/core/base/workers.py'),
                                                     'that_nlp_library.core.base.workers._message': ( 'core/base/workers.html#_message',
                                                                                                      'that_nlp_library/core/base/workers.py'),
                                                     'that_nlp_library.core.base.workers._note_thread_pools': ( 'core/base/workers.html#_note_thread_pools',

@@ -6,12 +6,14 @@
 __all__ = ['settle_in_child', 'WorkerDied', 'start_method', 'usable_cores', 'this_worker', 'ordered_map', 'Pace']
 
 # %% ../../../nbs/core/base/workers.ipynb #b7679bf7
+import ctypes
 import gc
 import io
 import math
 import multiprocessing
 import os
 import pickle
+import platform
 import signal
 import sys
 import threading
@@ -94,9 +96,18 @@ def _failure(error: BaseException) -> bytes:
     return cloudpickle.dumps((False, (portable(error), portable(error.__cause__), trace)))
 
 
+def _keep_freed_memory() -> None:
+    "Or glibc hands each batch's arrays back to the system, and the next batch must fault them in again."
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def _serve(pipe: Any, job: Callable[[Any], Any] | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     settle_in_child()
+    _keep_freed_memory()
     gc.freeze()  # a collection would copy every page shared with the parent
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)

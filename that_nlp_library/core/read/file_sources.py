@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, cast
@@ -84,9 +85,8 @@ class Files(Source):
             ]
         return stretches
 
-    def _count(self, part: Stretch) -> list[Stretch]:
+    def _count(self, step: int, part: Stretch) -> list[Stretch]:
         stretches, start, rows, size = [], part.start, 0, 0
-        step = min(SMALL_STRETCH, max(stored_size(self.paths[part.file]) // 256, 2**12))
         for table, block in self.reader.blocks(part.file, Counter(), part.start, part.stop, step):
             rows, size = rows + len(table), size + table.nbytes
             if block.end and rows:
@@ -95,10 +95,13 @@ class Files(Source):
         return stretches + ([Stretch(part.file, start, part.stop, 0, rows, size)] if rows else [])
 
     def _count_all(self, num_proc: int | None) -> list[list[Stretch]]:
+        sampled = self.paths[:: -(-self.units // 8)]
+        size = sum(map(stored_size, sampled)) * self.units // len(sampled)
+        count = partial(self._count, min(SMALL_STRETCH, max(size // 160, 2**12)))
         with suppress(ValueError):  # a guessed cut may fall inside a row
             if (guessed := self.guessed_stretches(8 << 20)) and self.reader.options.on_bad_rows == "error":
-                return list(ordered_map(self._count, guessed, num_proc))
-        return list(ordered_map(self._count, [Stretch(file, 0, None) for file in range(self.units)], num_proc))
+                return list(ordered_map(count, guessed, num_proc))
+        return list(ordered_map(count, [Stretch(file, 0, None) for file in range(self.units)], num_proc))
 
     def counted_stretches(self, num_proc: int | None = 1) -> list[Stretch]:
         only = InputFile(self.paths[0], self.reader.options)
