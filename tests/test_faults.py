@@ -135,4 +135,4 @@ def test_spawn_without_a_main_guard(tmp_path):
         "TextDataController(rows, 'text', val_ratio=None, num_proc=2, batch_size=2).do_all_preprocessing()\n"
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
-    assert 'if __name__ == "__main__":' in result.stderr.splitlines()[-1]
+    assert 'if __name__ == "__main__":' in result.stderr.rpartition("WorkerDied: ")[2].partition("\n")[0]
