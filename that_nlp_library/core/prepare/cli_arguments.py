@@ -110,8 +110,10 @@ def _labels(options: dict[str, Any]) -> dict[str, Any]:
             earlier = json.load(file)["classes"]
         if absent := [name for name, kind in labels.items() if kind != "regression" and name not in earlier]:
             raise UsageError(f"{folder} has no classes of {absent[0]!r}. It has those of {list(earlier)}.")
-        classes = [earlier.get(name, []) for name in labels] if len(labels) > 1 else next(iter(earlier.values()), None)
-        classes = earlier[next(iter(labels))] if len(labels) == 1 and labels.keys() <= earlier.keys() else classes
+        if len(labels) > 1:
+            classes = [earlier.get(name, []) for name in labels]
+        else:  # a task names its own label column
+            classes = earlier.get(next(iter(labels), None), next(iter(earlier.values()), None))
     sup_types = "multilabel" if set(labels.values()) == {"multilabel"} else list(labels.values())
     return {"label_names": list(labels), "sup_types": sup_types, "class_names_predefined": classes}
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Paths', 'is_url', 'file_name', 'compression_of', 'format_of', 'open_stored', 'is_visible', 'expand_paths',
-           'stored_size', 'content_digest']
+           'stored_size', 'content_digest', 'estimated_size']
 
 # %% ../../../nbs/core/read/file_paths.ipynb #10419d3a
 import glob
@@ -220,3 +220,9 @@ def content_digest(paths: Sequence[str], whole: bool) -> str:
         sampled = paths[:: -(-len(paths) // _SAMPLED_FILES)]
         parts = [str(sizes[path]) for path in paths] + [_hash_samples(path, sizes[path]) for path in sampled]
     return xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
+
+# %% ../../../nbs/core/read/file_paths.ipynb #b9ab639a
+def estimated_size(paths: Sequence[str]) -> int:
+    "The stored bytes of all `paths`, judged from at most eight of them."
+    sampled = paths[:: -(-len(paths) // 8)]
+    return sum(map(stored_size, sampled)) * len(paths) // len(sampled)

@@ -24,7 +24,15 @@ from ..base.columns import WantedColumns
 from ..base.row_names import RowNames
 from ..base.tables import bounded, rechunk
 from ..base.workers import ordered_map
-from .file_paths import Paths, compression_of, format_of, is_url, is_visible, stored_size
+from that_nlp_library.core.read.file_paths import (
+    Paths,
+    compression_of,
+    estimated_size,
+    format_of,
+    is_url,
+    is_visible,
+    stored_size,
+)
 from .file_source import FileSource
 from .input_file import InputFile
 from .memory_sources import features_of
@@ -95,9 +103,7 @@ class Files(Source):
         return stretches + ([Stretch(part.file, start, part.stop, 0, rows, size)] if rows else [])
 
     def _count_all(self, num_proc: int | None) -> list[list[Stretch]]:
-        sampled = self.paths[:: -(-self.units // 8)]
-        size = sum(map(stored_size, sampled)) * self.units // len(sampled)
-        count = partial(self._count, min(SMALL_STRETCH, max(size // 160, 2**12)))
+        count = partial(self._count, min(SMALL_STRETCH, max(estimated_size(self.paths) // 160, 2**12)))
         with suppress(ValueError):  # a guessed cut may fall inside a row
             if (guessed := self.guessed_stretches(8 << 20)) and self.reader.options.on_bad_rows == "error":
                 return list(ordered_map(count, guessed, num_proc))

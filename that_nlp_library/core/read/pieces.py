@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .file_paths import stored_size
+from .file_paths import estimated_size
 from .source import Source, Stretch
 
 # %% ../../../nbs/core/read/pieces.ipynb #59a098d2
@@ -71,8 +71,7 @@ class Cutter:
             first_row,
             first_file,
         )
-        sampled = source.paths[:: -(-len(source.paths) // 8)]
-        self.stored_bytes = sum(map(stored_size, sampled)) * len(source.paths) // len(sampled)  # an estimate
+        self.stored_bytes = estimated_size(source.paths)
         self.piece_bytes = min(max(self.stored_bytes // _PIECES_WANTED, _LEAST_BYTES), _MOST_BYTES)
 
     def count(self, file: int) -> int:
