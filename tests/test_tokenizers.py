@@ -275,3 +275,13 @@ def test_a_pickled_encoder_breaks_ties_as_its_tokenizer_does(load_tokenizer):
     tokenizer, texts = load_tokenizer("google-t5/t5-small"), ["-" * size for size in range(40)]
     encoder = pickle.loads(pickle.dumps(make_encoder(tokenizer, TokenOptions(), pair=False)))
     assert encoder([texts]).to_pydict() == dict(tokenizer(texts))
+
+
+def test_a_text_never_changes_the_ids_of_its_neighbours():
+    tokenizer = AutoTokenizer.from_pretrained(ROBERTA, add_prefix_space=True)
+    tokenizer.add_tokens([AddedToken("[NEW]", lstrip=True, rstrip=True)])
+    edges = ["", "\0", "a\0\0b", "a  ", "  a", "[NEW]", "</", "s>", "it", "'s", "\n", "e", "\u0301"]
+    texts = [text for first in edges for second in edges for text in (first, second)] * 2
+    assert assert_equal_ids(tokenizer, [texts], max_length=-1).engine
+    tokenizer.add_tokens(["a\0"])
+    assert "null character" in assert_equal_ids(tokenizer, [texts], max_length=-1).engine_note

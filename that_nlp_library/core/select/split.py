@@ -7,6 +7,7 @@ __all__ = ['canonical', 'hash_strings', 'hash_texts', 'needs_all_rows', 'by_thre
 
 # %% ../../../nbs/core/select/split.ipynb #00dc1b23
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,27 +33,32 @@ def hash_strings(strings: list[str]) -> Keys:
     return np.fromiter(map(xxh3_64_intdigest, map(str.encode, strings)), np.uint64, len(strings))
 
 
-_FOLDED = bytes(32 if chr(code).isspace() and code < 128 else code for code in bytes(range(256)).lower())
+_IS_SPACE = np.array([chr(code).isspace() for code in range(32)])
+_HASHED_ROWS = 2048  # at once, so that the passes over their bytes stay in the processor's cache
+
+
+def _canonical_bytes(texts: pa.Array) -> list[bytes]:
+    "Plain ASCII is folded for all rows at once, and only the other rows go through `canonical`."
+    lower = Ragged.from_bytes(pc.ascii_lower(texts).cast(pa.large_binary()), np.uint8)
+    codes = lower.values.copy()
+    controls = np.flatnonzero(codes < 32)
+    codes[controls[_IS_SPACE[codes[controls]]]] = 32
+    is_space = codes == 32
+    repeats = np.flatnonzero(is_space[1:] & is_space[:-1])
+    collapsed = Ragged(np.delete(codes, repeats), lower.offsets - np.searchsorted(repeats, lower.offsets))
+    rows = strings_of(pc.ascii_trim(collapsed.to_bytes().view(pa.large_string()), " ").view(pa.large_binary()))
+    wide = np.flatnonzero(~pc.string_is_ascii(texts).to_numpy(zero_copy_only=False))
+    for row, text in zip(wide.tolist(), strings_of(texts.take(wide)), strict=True):
+        rows[row] = canonical(text).encode()
+    return rows
 
 
 def _hash_canonical(column: Any) -> Keys:
-    "Plain ASCII is folded for the whole column at once, and only the other rows go through `canonical`."
     column = pa.array(column, pa.string()) if isinstance(column, list) else column
-    texts = (
-        pa.concat_arrays([*column.cast(pa.large_binary()).chunks, pa.array([], pa.large_binary())])
-        if isinstance(column, pa.ChunkedArray)
-        else pa.concat_arrays([column.cast(pa.large_binary())])
-    )
-    raw = Ragged.from_bytes(texts, np.uint8)
-    folded = raw.with_values(np.frombuffer(raw.values.tobytes().translate(_FOLDED), np.uint8))
-    rows, is_space, filled = strings_of(folded.to_bytes()), folded.values == 32, np.flatnonzero(raw.lengths)
-    at_an_end = filled[is_space[raw.offsets[filled]] | is_space[raw.offsets[filled + 1] - 1]]
-    for row in np.union1d(raw.rows_of(np.flatnonzero(is_space[1:] & is_space[:-1])), at_an_end).tolist():
-        rows[row] = b" ".join(rows[row].split())
-    wide = np.flatnonzero(~pc.string_is_ascii(column).to_numpy(zero_copy_only=False))
-    for row, text in zip(wide.tolist(), strings_of(column.take(wide)), strict=True):
-        rows[row] = canonical(text).encode()
-    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    parts = (chunk.slice(start, _HASHED_ROWS) for chunk in chunks for start in range(0, len(chunk), _HASHED_ROWS))
+    rows = chain.from_iterable(map(_canonical_bytes, parts))
+    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(column))
 
 
 def hash_texts(columns: Sequence[Any]) -> Keys:

@@ -68,6 +68,7 @@ def is_byte_level(tokenizer: Any) -> bool:
 
 # %% ../../../nbs/core/tokens/engines.ipynb #1af81b58
 _FORMS = {"NFC", "NFD", "NFKC", "NFKD"}
+_END = "\0"
 
 
 class BytePairEngine:
@@ -80,13 +81,16 @@ class BytePairEngine:
 
         self.tokenizer, backend = tokenizer, tokenizer.backend_tokenizer
         self.forms = [part["type"] for part in _parts(backend.normalizer)]
-        self.definition, self.made_up = backend.to_str(), None
+        self.end_id = 1 + max(backend.get_vocab().values())
         missing = [byte for byte in sorted(ByteLevel.alphabet()) if backend.model.token_to_id(byte) is None]
-        if missing:
-            parsed = json.loads(self.definition)
-            self.made_up = 1 + max([*parsed["model"]["vocab"].values(), *tokenizer.added_tokens_decoder])
-            parsed["model"]["vocab"].update({byte: index for index, byte in enumerate(missing, self.made_up)})
-            self.definition = json.dumps(parsed)
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+        # Parsing and writing the model's JSON would take longer than building the engine.
+        head, _, model = backend.to_str().rpartition(',"model":{"type":"BPE"')
+        parts = json.loads(head + "}")
+        parts["added_tokens"].append({"id": self.end_id, "content": _END, **flags})
+        made_up = "".join(f"{json.dumps(byte)}:{index}," for index, byte in enumerate(missing, self.end_id + 1))
+        model = model.replace('"vocab":{', '"vocab":{' + made_up, 1)
+        self.definition = f'{json.dumps(parts)[:-1]},"model":{{"type":"BPE"{model}'
         self._restart()
 
     def _restart(self) -> None:
@@ -98,10 +102,13 @@ class BytePairEngine:
     def __call__(self, texts: list[str]) -> Ragged:
         if self.characters > self.CHARACTERS_PER_LIFE:
             self._restart()
-        self.characters += sum(map(len, texts))
-        rows = list(map(self.backend.encode, texts))
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        return Ragged(np.frombuffer(b"".join(rows), np.int32), offsets_of(lengths))
+        joined = _END.join([*texts, ""])
+        self.characters += len(joined)
+        ids = self.backend.encode(joined).view(np.int32)
+        ends = np.flatnonzero(ids == self.end_id)
+        if len(ends) > len(texts):  # some texts hold the character themselves
+            ends = ends[np.cumsum([text.count(_END) + 1 for text in texts]) - 1]
+        return Ragged(np.delete(ids, ends), np.append(0, ends - np.arange(len(texts))))
 
     @cached_property
     def _sizes(self) -> NDArray[np.int32]:
@@ -132,8 +139,7 @@ class BytePairEngine:
     def tokens(self, texts: list[str], offsets: bool) -> tuple[Tokens, NDArray[np.bool_]]:
         ids = self(texts)
         tokens, doubtful = self._with_offsets(texts, ids) if offsets else (Tokens(ids), np.zeros(len(texts), bool))
-        if self.made_up:
-            doubtful[ids.rows_of(np.flatnonzero(ids.values >= self.made_up))] = True
+        doubtful[ids.rows_of(np.flatnonzero(ids.values >= self.end_id))] = True
         for form in self.forms:
             doubtful |= ~np.fromiter(map(partial(unicodedata.is_normalized, form), texts), bool, len(texts))
         return tokens, doubtful
@@ -224,6 +230,8 @@ def propose_engine(tokenizer: Any) -> Engine:
     if byte_level and type(backend.model).__name__ == "BPE" and set(kinds) <= {"ByteLevel", "Split", "Digits"}:
         if tokenizer.split_special_tokens:
             raise NoEngine("it splits its special tokens")
+        if any(_END in token.content for token in tokenizer.added_tokens_decoder.values()):
+            raise NoEngine("an added token holds a null character")
         return BytePairEngine(tokenizer)
     if (
         not kinds
