@@ -237,3 +237,20 @@ def test_a_sorted_stream_that_cannot_be_sought_is_warned_of(tmp_path):
         TextDataControllerStreaming(tmp_path / "a.csv.gz", "text", "label", verbose=False).process_and_tokenize(
             WORDS, shuffle_trn=True
         )
+
+
+def test_classes_from_keeps_the_order_of_flag_columns(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    flags = {"joy": [1, 0] * 10, "anger": [0, 1] * 10, "fear": [1] * 20}
+    pd.DataFrame({"text": [f"row {n}" for n in range(20)], **flags}).to_csv("rows.csv", index=False)
+
+    def prepare(out, columns, *more):
+        flags = [word for column in columns for word in ("--multilabel", column)]
+        words = ["prepare", "rows.csv", "--text", "text", "--tokenizer", "google-bert/bert-base-uncased"]
+        return main([*words, *flags, "--out", out, *more])
+
+    assert prepare("first", ["joy", "anger"]) == prepare("second", ["anger", "joy"], "--classes-from", "first") == 0
+    first, second = (load_dataset(out, cache_dir="cache")["train"]["label"][:] for out in ("first", "second"))
+    assert first == second
+    assert prepare("third", ["joy", "fear"], "--classes-from", "first") != 0
+    assert "not made from these --multilabel columns" in capsys.readouterr().err

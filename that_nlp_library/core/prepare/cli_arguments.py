@@ -101,21 +101,30 @@ def _function(text: str) -> Any:
     return function
 
 # %% ../../../nbs/core/prepare/cli_arguments.ipynb #c761e67d
+def _earlier_classes(folder: str, labels: dict[str, str]) -> dict[str, Any]:
+    "The arguments that give the class ids of an earlier output."
+    with fsspec.open(f"{folder.rstrip('/')}/{RECORD}", encoding="utf-8", mode="r") as file:
+        earlier = json.load(file)["classes"]
+    if len(labels) > 1 and set(labels.values()) == {"multilabel"}:  # columns of 0 and 1, whose names are the classes
+        if sorted(earlier.get("label", ()), key=str) != sorted(labels):
+            raise UsageError(f"{folder} was not made from these --multilabel columns. Its classes are {earlier}.")
+        return {"label_names": earlier["label"]}
+    if not labels:  # a task names its own label column
+        if len(earlier) != 1:
+            raise UsageError(f"A task takes one list of classes, and {folder} has {len(earlier)}.")
+        return {"class_names_predefined": next(iter(earlier.values()))}
+    if absent := [name for name, kind in labels.items() if kind != "regression" and name not in earlier]:
+        raise UsageError(f"{folder} has no classes of {absent[0]!r}. It has those of {list(earlier)}.")
+    classes = [earlier.get(name) for name in labels]
+    return {"class_names_predefined": classes if len(labels) > 1 else classes[0]}
+
+
 def _labels(options: dict[str, Any]) -> dict[str, Any]:
     kinds = {"label": "classification", "multilabel": "multilabel", "regression": "regression"}
     labels = {column: kind for flag, kind in kinds.items() for column in options.get(flag, ())}
-    classes = options.get("classes")
-    if folder := options.get("classes_from"):
-        with fsspec.open(f"{folder.rstrip('/')}/{RECORD}", encoding="utf-8", mode="r") as file:
-            earlier = json.load(file)["classes"]
-        if absent := [name for name, kind in labels.items() if kind != "regression" and name not in earlier]:
-            raise UsageError(f"{folder} has no classes of {absent[0]!r}. It has those of {list(earlier)}.")
-        if len(labels) > 1:
-            classes = [earlier.get(name, []) for name in labels]
-        else:  # a task names its own label column
-            classes = earlier.get(next(iter(labels), None), next(iter(earlier.values()), None))
     sup_types = "multilabel" if set(labels.values()) == {"multilabel"} else list(labels.values())
-    return {"label_names": list(labels), "sup_types": sup_types, "class_names_predefined": classes}
+    given = {"label_names": list(labels), "sup_types": sup_types, "class_names_predefined": options.get("classes")}
+    return given | (_earlier_classes(options["classes_from"], labels) if options.get("classes_from") else {})
 
 
 def _input(options: dict[str, Any], paths: list[str], files: Any) -> Any:
