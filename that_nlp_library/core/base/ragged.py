@@ -58,10 +58,11 @@ class Ragged:
 
     @classmethod
     def from_bytes(cls, rows: pa.LargeBinaryArray, kind: Any) -> Self:
-        "The inverse of `to_bytes`, for the fresh result of an Arrow kernel."
-        _, offsets, values = rows.buffers()
-        offsets = np.frombuffer(offsets, np.int64, len(rows) + 1) // np.dtype(kind).itemsize
-        return cls(np.frombuffer(values or b"", kind, offsets[-1]), offsets)
+        "The inverse of `to_bytes`."
+        _, bounds, values = rows.buffers()
+        bounds = np.frombuffer(bounds, np.int64, len(rows) + 1, 8 * rows.offset)
+        offsets = (bounds - bounds[0]) // np.dtype(kind).itemsize
+        return cls(np.frombuffer(values or b"", kind, offsets[-1], bounds[0]), offsets)
 
     @property
     def lengths(self) -> NDArray[Any]:

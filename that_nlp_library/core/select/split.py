@@ -39,13 +39,14 @@ _HASHED_ROWS = 2048  # at once, so that the passes over their bytes stay in the 
 
 def _canonical_bytes(texts: pa.Array) -> list[bytes]:
     "Plain ASCII is folded for all rows at once, and only the other rows go through `canonical`."
-    lower = Ragged.from_bytes(pc.ascii_lower(texts).cast(pa.large_binary()), np.uint8)
-    codes = lower.values.copy()
+    data = Ragged.from_bytes(texts.cast(pa.large_binary()), np.uint8)
+    # Arrow's ascii_lower garbles an array whose first text does not start at byte 0.
+    codes = data.values + (data.values - ord("A") < 26).view(np.uint8) * 32
     controls = np.flatnonzero(codes < 32)
     codes[controls[_IS_SPACE[codes[controls]]]] = 32
     is_space = codes == 32
     repeats = np.flatnonzero(is_space[1:] & is_space[:-1])
-    collapsed = Ragged(np.delete(codes, repeats), lower.offsets - np.searchsorted(repeats, lower.offsets))
+    collapsed = Ragged(np.delete(codes, repeats), data.offsets - np.searchsorted(repeats, data.offsets))
     rows = strings_of(pc.ascii_trim(collapsed.to_bytes().view(pa.large_string()), " ").view(pa.large_binary()))
     wide = np.flatnonzero(~pc.string_is_ascii(texts).to_numpy(zero_copy_only=False))
     for row, text in zip(wide.tolist(), strings_of(texts.take(wide)), strict=True):
