@@ -12,6 +12,7 @@ import datasets
 import pytest
 from fixtures.format_2 import write as format_2
 from fixtures.released_1 import write as released
+from fixtures.released_2 import write as released_2
 from processes import finish, start
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
@@ -150,3 +151,35 @@ def test_a_save_and_a_state_of_format_2(name, monkeypatch):
     monkeypatch.chdir(FOLDER.parent / "format_2")
     expected = json.loads(Path("expected.json").read_text(encoding="utf-8"))[name]
     assert format_2.seen(format_2.kind_of(name).load(name), expected["state"]) == expected["seen"]
+
+
+@pytest.fixture
+def expected_2(monkeypatch):
+    monkeypatch.chdir(FOLDER.parent / "released_2")
+    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
+
+
+def rest_after(state, tdc):
+    loader = tdc.dataloader(batch_size=2)
+    loader.load_state_dict(state)
+    return released_2.batches(loader)
+
+
+@pytest.mark.parametrize("name", released_2.SAVED_STREAMS)
+def test_a_saved_stream_of_format_2(name, expected_2):
+    expected, tdc = expected_2[f"streaming-{name}"], TextDataControllerStreaming.load(f"streams/{name}")
+    assert released_2.model_rows(tdc.main_ddict) == expected["rows"]
+    assert rest_after(expected["state"], tdc) == expected["rest"]
+
+
+@pytest.mark.parametrize("name", released_2.PREPARED)
+def test_a_prepared_folder_of_format_2(name, expected_2, tmp_path):
+    shards = datasets.load_dataset(f"prepared/{name}", cache_dir=str(tmp_path))
+    assert released_2.model_rows(shards) == expected_2[f"prepared/{name}"]
+
+
+@pytest.mark.parametrize("name", released_2.CASES)
+@pytest.mark.parametrize("kind", released_2.KINDS)
+def test_a_loader_state_of_format_2(kind, name, expected_2):
+    expected, tdc = expected_2[f"{kind}-{name}"], released_2.controller(kind, name, released_2.load_tokenizer())
+    assert rest_after(expected["state"], tdc) == expected["rest"]
