@@ -62,6 +62,7 @@ website:
           - api/text_augmentation.ipynb
           - api/files.ipynb
           - api/report.ipynb
+          - api/errors.ipynb
           - api/glue.ipynb
           - api/vocab.ipynb
           - api/cli.ipynb

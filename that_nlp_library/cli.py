@@ -16,6 +16,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
+from .core.base.errors import InputError
 from .core.prepare.cli_options import UsageError, in_shell_terms, parse
 
 # %% ../nbs/api/cli.ipynb #6b8ae5ce
@@ -26,7 +27,7 @@ def _tokenizer(name: str) -> Any:
         return load_tokenizer_while(name, lambda: import_module("datasets"), trust_remote_code=False)
     except Exception as error:  # the Hub's client has many kinds
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ValueError(
+        raise InputError(
             f"Cannot load the tokenizer {name!r}: {reason}. Name a model on the Hub, or a folder."
         ) from error
 

@@ -10,6 +10,7 @@ import os
 from typing import Any
 
 from .core.base.arguments import positive
+from .core.base.errors import InputError
 from .core.controller.controller import Controller
 from .core.plan.plan import encoder_for
 from .core.prepare.prepare import folder_for, prepare_streaming
@@ -37,7 +38,7 @@ def prepare_on_ray(
     spec, folder = rows.spec, folder_for(rows, out, overwrite, filesystem)
     for step in (*spec.transformations, *spec.augmentations):
         if step.in_process:
-            raise ValueError(f"The step {step.name} is marked in_process, so it cannot run in Ray's workers.")
+            raise InputError(f"The step {step.name} is marked in_process, so it cannot run in Ray's workers.")
     options = {"truncation": truncation, "padding": padding, "pack": pack, "stride": stride, "add_eos": add_eos}
     encoder = encoder_for(spec, tokenizer, max_length=max_length, **options)
     return prepare_streaming(rows, encoder, folder, lambda: ray_engine(address, workers))

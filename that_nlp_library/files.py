@@ -14,6 +14,7 @@ from typing import Any
 
 from datasets import Dataset
 
+from .core.base.errors import DataWarning, InputTypeError
 from .core.base.spool import as_dataset, spool
 from .core.batches.shards import check_rank, get_shard_range
 from .core.read.file_paths import Paths
@@ -71,7 +72,9 @@ def read_table(
     table = spool(source.tables(skipped), source.schema)
     if skipped:
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in skipped.items())
-        warnings.warn(f"Skipped {skipped.total():,} of the rows in {source.name} ({reasons}).", stacklevel=2)
+        warnings.warn(
+            f"Skipped {skipped.total():,} of the rows in {source.name} ({reasons}).", DataWarning, stacklevel=2
+        )
     if rank is not None and world_size is not None:
         first, last = get_shard_range(len(table), rank, world_size)
         table = table.slice(first, last + 1 - first)
@@ -90,5 +93,5 @@ def side_by_side(
 ) -> Input:
     "One column from each file. The files must have the same number of lines."
     if not paths:
-        raise TypeError("side_by_side takes a file for each column, as in side_by_side(en='a.txt', vi='b.txt').")
+        raise InputTypeError("side_by_side takes a file for each column, as in side_by_side(en='a.txt', vi='b.txt').")
     return SideBySide(paths)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .core.base.arguments import is_collection
+from .core.base.errors import InputError, InputTypeError
 from .core.base.value_filters import ValueFilter
 
 # %% ../nbs/api/filters.ipynb #6a6f7bfe
@@ -22,7 +23,7 @@ not_missing = ValueFilter("not_missing")
 
 def _count(n: Any) -> int:
     if isinstance(n, bool) or not isinstance(n, Integral) or int(n) < 0:
-        raise ValueError(f"A number of words is a whole number from 0 up, not {n!r}.")
+        raise InputError(f"A number of words is a whole number from 0 up, not {n!r}.")
     return int(n)
 
 
@@ -49,7 +50,7 @@ def is_in(
 ) -> Callable[[Any], bool]:
     "Keeps a value that is one of `values`."
     if not is_collection(values):
-        raise TypeError(f"is_in takes a list of values, as in is_in([{values!r}]).")
+        raise InputTypeError(f"is_in takes a list of values, as in is_in([{values!r}]).")
     return ValueFilter("is_in", tuple(sorted(set(map(_plain, values)), key=repr)))
 
 
@@ -59,7 +60,7 @@ def between(
 ) -> Callable[[Any], bool]:
     "Keeps a value from `low` to `high`, both included."
     if not low <= high:
-        raise ValueError(f"between({low!r}, {high!r}) keeps nothing: the lower end comes first.")
+        raise InputError(f"between({low!r}, {high!r}) keeps nothing: the lower end comes first.")
     return ValueFilter("between", (_plain(low), _plain(high)))
 
 
@@ -70,5 +71,5 @@ def matches(
     try:
         compiled = re.compile(pattern)
     except re.error as error:
-        raise ValueError(f"{pattern!r} is no regular expression: {error}.") from None
+        raise InputError(f"{pattern!r} is no regular expression: {error}.") from None
     return ValueFilter("matches", (compiled.pattern, int(compiled.flags)))

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from .core.base.arguments import positive
+from .core.base.errors import InputError, SpeedWarning
 from .core.batches.feeds import TableFeed
 from .core.controller.memory_rows import MemoryRows
 from .core.read.glue_tasks import Task, find_file, resolve
@@ -139,11 +140,13 @@ def glue_dataloader(
     "A `DataLoader` over one split of a GLUE task. Train is shuffled; the others are in the order of their file."
     found, split = resolve(task, split)
     if positive("max_seq_length", max_seq_length) % 8:
-        warnings.warn(f"max_seq_length={max_seq_length} is no multiple of 8, which GPUs run fastest.", stacklevel=2)
+        warnings.warn(
+            f"max_seq_length={max_seq_length} is no multiple of 8, which GPUs run fastest.", SpeedWarning, stacklevel=2
+        )
     if not isinstance(max_network_retries, Integral) or max_network_retries < 0:
-        raise ValueError(f"max_network_retries must be a whole number from 0 up, not {max_network_retries!r}.")
+        raise InputError(f"max_network_retries must be a whole number from 0 up, not {max_network_retries!r}.")
     if tokenizer is None and not synthetic:
-        raise ValueError("Pass a tokenizer or its name. Only synthetic=True works without one.")
+        raise InputError("Pass a tokenizer or its name. Only synthetic=True works without one.")
 
     rows: Any
     texts, label, classes, extras = found.hub_texts, "label", list(found.classes), dict[str, Any]()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from .core.base.errors import InputError, InputTypeError
 from .core.base.randomness import Keys, uniform
 from .core.text_steps import char_edits, word_edits
 from .core.text_steps.augmenter import Augmenter, Choice, call_alone, rate, word_augmenter
@@ -134,7 +135,7 @@ def insert_punctuation(
 ) -> Augmenter:
     "Put a punctuation mark after words that have none."
     if not isinstance(marks, str) or not marks:
-        raise ValueError(f"marks must be a string of characters, such as '.,!', not {marks!r}.")
+        raise InputError(f"marks must be a string of characters, such as '.,!', not {marks!r}.")
     return word_augmenter(partial(word_edits.punctuate, marks), p, word_p, protect)
 
 # %% ../nbs/api/text_augmentation.ipynb #335b8830
@@ -192,7 +193,7 @@ def one_of(
 ) -> Augmenter:
     "Apply one of `fns` to each text, each as often as the others."
     if not fns:
-        raise ValueError("one_of needs at least one function, as in one_of(swap_words(), delete_words()).")
+        raise InputError("one_of needs at least one function, as in one_of(swap_words(), delete_words()).")
     return Choice([as_step(fn, draws=True) for fn in fns])
 
 # %% ../nbs/api/text_augmentation.ipynb #3e63c7c2
@@ -217,7 +218,7 @@ def _first_result(aug: Any, text: str) -> str:
 
 def _nlpaug_step(aug: Any = None, p: float = 0.5, seed: int | None = None) -> Step:
     if not callable(getattr(aug, "augment", None)) or isinstance(aug, type):
-        raise TypeError(f"aug must be an nlpaug augmenter, such as aug=KeyboardAug(), not {aug!r}.")
+        raise InputTypeError(f"aug must be an nlpaug augmenter, such as aug=KeyboardAug(), not {aug!r}.")
     step = UserStep(partial(_first_result, aug), draws=True)
     step.name = step.function.name = f"nlp_aug_stochastic({type(aug).__name__})"
     return Choice([step], p)

@@ -12,6 +12,7 @@ from typing import Any
 from datasets import IterableDatasetDict
 
 from . import tasks, text_augmentation, text_transformation  # noqa: F401 - they register what saves name
+from .core.base.errors import InputError
 from .core.controller.controller import Controller
 from .core.controller.stream_rows import StreamRows
 from .core.plan.plan import encoder_for
@@ -73,6 +74,6 @@ class TextDataControllerStreaming(Controller):
     ) -> IterableDatasetDict:
         "Add a tokenizer to the streams of `do_all_preprocessing`."
         if self.main_ddict is None:
-            raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
+            raise InputError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
         options = {**self._rows.order, "trn_size": trn_size, **options}
         return self.process_and_tokenize(tokenizer, max_length, **options)

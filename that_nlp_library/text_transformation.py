@@ -16,6 +16,7 @@ from typing import Any, get_args
 import regex
 from selectolax.lexbor import LexborHTMLParser
 
+from .core.base.errors import InputError, InputTypeError
 from .core.base.randomness import Keys
 from .core.base.unicode import Form, normalize
 from .core.base.user_functions import RowFailure, UserFunction, excerpt
@@ -65,7 +66,7 @@ def normalize_unicode(
 ) -> str:
     "Put `text` into one of Unicode's normal forms."
     if form not in get_args(Form):
-        raise ValueError(f"form must be one of {', '.join(get_args(Form))}, not {form!r}.")
+        raise InputError(f"form must be one of {', '.join(get_args(Form))}, not {form!r}.")
     return normalize(form, text)
 
 # %% ../nbs/api/text_transformation.ipynb #a41c5610
@@ -104,7 +105,7 @@ def _plain_markup(text: str) -> str:
         if name and name not in _SELF_CLOSING and (opened[name] or not tag[1]):
             opened[name], depth = (count + (-1 if tag[1] else 1) for count in (opened[name], depth))
             if depth > _DEEPEST:
-                raise ValueError(f"html_to_text takes tags nested at most {_DEEPEST:,} deep. Filter such pages out.")
+                raise InputError(f"html_to_text takes tags nested at most {_DEEPEST:,} deep. Filter such pages out.")
         return tag[0]
 
     return _MARKUP.sub(mended, text)
@@ -133,7 +134,7 @@ _MENTION = regex.compile(r"(?<![\w@/])@(?!\d++\b)\w++")
 
 def _checked(replacement: Any) -> str:
     if not isinstance(replacement, str):
-        raise TypeError(f"replacement must be a str, not {excerpt(replacement)}.")
+        raise InputTypeError(f"replacement must be a str, not {excerpt(replacement)}.")
     return replacement
 
 
@@ -172,12 +173,12 @@ def replace_mentions(
 def _checked_results(fn: Callable[[list[str]], Any], texts: list[str]) -> list[str]:
     results = fn(list(texts))
     if isinstance(results, str | Mapping) or not isinstance(results, Collection):
-        raise TypeError(f"it must return a list of str, not {type(results).__name__}")
+        raise InputTypeError(f"it must return a list of str, not {type(results).__name__}")
     if len(results) != len(texts):
-        raise ValueError(f"it must return one text for each text, but gave {len(results)} for {len(texts)}")
+        raise InputError(f"it must return one text for each text, but gave {len(results)} for {len(texts)}")
     for result in results:
         if not isinstance(result, str):
-            raise TypeError(f"it must return a list of str, but one item is {excerpt(result)}")
+            raise InputTypeError(f"it must return a list of str, but one item is {excerpt(result)}")
     return list(results)
 
 

@@ -18,6 +18,7 @@ from datasets import IterableDataset
 from transformers import Trainer
 
 from .core.base.columns import some
+from .core.base.errors import DataWarning, InputError
 
 # %% ../nbs/api/training.ipynb #96a7cb04
 _LOADER_STATE = "loader_state.json"
@@ -29,7 +30,7 @@ def _name_classes(config: Any, controller: Any) -> None:
         return
     ours, theirs = controller.id2label, {int(index): name for index, name in config.id2label.items()}
     if len(ours) != len(theirs):
-        raise ValueError(
+        raise InputError(
             f"The model has {len(theirs)} outputs for {len(ours)} classes. Load it with id2label=tdc.id2label."
         )
     if all(name == f"LABEL_{index}" for index, name in theirs.items()):
@@ -38,6 +39,7 @@ def _name_classes(config: Any, controller: Any) -> None:
         warnings.warn(
             f"The model's classes are {some(theirs.values(), 6)}, but the controller's are {some(ours.values(), 6)}. "
             "Give class_names_predefined in the model's order, or load the model with id2label=tdc.id2label.",
+            DataWarning,
             stacklevel=3,
         )
 
@@ -57,7 +59,7 @@ class TextTrainer(Trainer):
         if not hasattr(Trainer, "_run_epoch"):
             raise ImportError("TextTrainer needs a newer transformers: pip install 'transformers>=5.27'.")
         if kwargs.get("train_dataset") is not None:
-            raise ValueError("TextTrainer trains on the controller's train split, so leave train_dataset out.")
+            raise InputError("TextTrainer trains on the controller's train split, so leave train_dataset out.")
         self.controller, self._collate_fn, splits = controller, kwargs.get("data_collator"), controller.main_ddict or {}
         defaults = {
             "data_collator": controller.collator,
@@ -68,7 +70,7 @@ class TextTrainer(Trainer):
         _name_classes(getattr(self.model, "config", None), controller)
         self._weights = controller.class_weights if class_weights else None
         if class_weights and not torch.is_tensor(self._weights):
-            raise ValueError("class_weights=True needs one head with classes.")
+            raise InputError("class_weights=True needs one head with classes.")
         self.model_accepts_loss_kwargs: bool = self.model_accepts_loss_kwargs and not class_weights
         self._loader: Any = None
 
@@ -94,7 +96,9 @@ class TextTrainer(Trainer):
         if isinstance(rows, str):
             rows = (self.eval_dataset if isinstance(self.eval_dataset, dict) else splits)[rows]
         if rows is None:
-            raise ValueError("The controller has no validation split. Give it val_ratio, or pass eval_dataset.")
+            raise InputError(
+                "The controller has no validation split. Give it val_ratio, or pass eval_dataset.", "val_ratio"
+            )
         if isinstance(rows, IterableDataset):
             rows = next((name for name in splits if splits[name] is rows and name != "train"), rows)
         return self.accelerator.prepare(self._dataloader(rows, self.args.eval_batch_size))
@@ -140,7 +144,7 @@ class TextTrainer(Trainer):
         if checkpoint is None or self.args.ignore_data_skip:
             return counted
         if not (path := Path(checkpoint) / _LOADER_STATE).is_file():
-            raise ValueError(f"{checkpoint} is not from a TextTrainer. ignore_data_skip=True starts its epoch afresh.")
+            raise InputError(f"{checkpoint} is not from a TextTrainer. ignore_data_skip=True starts its epoch afresh.")
         self._loader.load_state_dict(json.loads(path.read_text(encoding="utf-8")))
         done, left = self._loader.progress
         return (

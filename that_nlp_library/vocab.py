@@ -23,6 +23,7 @@ from uuid import uuid4
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from .core.base.errors import InputError, InputTypeError
 from .core.base.user_functions import RowFailure, UserFunction, excerpt
 from .core.tokens.splitters import Splitter, as_splitter, basic_english, by_frequency, count_words
 from .core.tokens.torchscript_splitter import BasicEnglishNormalize
@@ -42,12 +43,12 @@ def get_tokenizer(
     if callable(tokenizer):
         return tokenizer
     if tokenizer != "basic_english":
-        raise ValueError(
+        raise InputError(
             f"There is no tokenizer {tokenizer!r}. Use 'basic_english', None, or a function from a text to its tokens, "
             "such as lambda text: [token.text for token in nlp.tokenizer(text)] for spaCy."
         )
     if language != "en":
-        raise ValueError(f"'basic_english' is for language='en', not {language!r}.")
+        raise InputError(f"'basic_english' is for language='en', not {language!r}.")
     return basic_english
 
 # %% ../nbs/api/vocab.ipynb #05412019
@@ -56,17 +57,17 @@ _FORMAT, _VERSION = "that_nlp_library.vocab", 1
 
 def _require_tokens(tokens: Any, name: str) -> None:
     if isinstance(tokens, str):
-        raise TypeError(f"{name} must be a list of tokens, not the single string {excerpt(tokens, 50)}.")
+        raise InputTypeError(f"{name} must be a list of tokens, not the single string {excerpt(tokens, 50)}.")
 
 
 def _require_token(token: Any) -> None:
     if not isinstance(token, str):
-        raise TypeError(f"A token is a str, not {excerpt(token)}. For the token of an id, use lookup_token.")
+        raise InputTypeError(f"A token is a str, not {excerpt(token)}. For the token of an id, use lookup_token.")
 
 
 def _plain_index(index: Any) -> int | None:
     if isinstance(index, str):
-        raise TypeError(f"The default index is a number: use set_default_index(vocab[{index!r}]).")
+        raise InputTypeError(f"The default index is a number: use set_default_index(vocab[{index!r}]).")
     return None if index is None else int(index)
 
 
@@ -289,7 +290,7 @@ def _most_frequent(
 ) -> list[str]:
     room = None if max_tokens is None else max_tokens - len(specials or ())
     if room is not None and room <= 0:
-        raise ValueError(f"max_tokens={max_tokens} leaves no room beside the specials {list(specials or ())}.")
+        raise InputError(f"max_tokens={max_tokens} leaves no room beside the specials {list(specials or ())}.")
     return by_frequency(counts, min_freq)[:room]
 
 
@@ -311,7 +312,7 @@ def _count(texts: Iterable[str], splitter: Splitter) -> Counter[str]:
     try:
         return count_words(texts, splitter)
     except RowFailure as failure:
-        raise ValueError(f"At text {failure.position} (counting from 0): {failure}") from failure.__cause__
+        raise InputError(f"At text {failure.position} (counting from 0): {failure}") from failure.__cause__
 
 
 def vocab_from_texts(
@@ -324,7 +325,7 @@ def vocab_from_texts(
 ) -> Vocab:
     "A vocabulary from raw texts, in the order of `build_vocab_from_iterator`."
     if isinstance(texts, str) or hasattr(texts, "columns") or isinstance(texts, Mapping):
-        raise TypeError(f"texts must be a list or one column of texts, not a {type(texts).__name__}.")
+        raise InputTypeError(f"texts must be a list or one column of texts, not a {type(texts).__name__}.")
     splitter = as_splitter(splitter)
     built = _with_specials(
         _most_frequent(_count(texts, splitter), min_freq, specials, max_tokens), specials, special_first
@@ -336,7 +337,7 @@ def vocab_from_texts(
 # %% ../nbs/api/vocab.ipynb #c5f74281
 def _lines(file: IO[Any]) -> Iterator[str]:
     if isinstance(file, str | os.PathLike):
-        raise TypeError(f"Give an open file, such as open({str(file)!r}, encoding='utf-8'), and not its name.")
+        raise InputTypeError(f"Give an open file, such as open({str(file)!r}, encoding='utf-8'), and not its name.")
     start = None
     with suppress(OSError, AttributeError):
         start = file.tell() if file.seekable() else None
@@ -392,11 +393,11 @@ def vocab_from_tokenizer(
     ids, rename = tokenizer.get_vocab(), rename or {}
     for old, new in rename.items():
         if old not in ids:
-            raise ValueError(
+            raise InputError(
                 f"There is no token {old!r} to rename. The special tokens are {tokenizer.all_special_tokens}."
             )
         if new in ids and new not in rename:
-            raise ValueError(f"Cannot rename {old!r} to {new!r}: the tokenizer already has that token.")
+            raise InputError(f"Cannot rename {old!r} to {new!r}: the tokenizer already has that token.")
     names = {index: rename.get(token, token) for token, index in ids.items()}
     return Vocab([names.get(index, f"<no token {index}>") for index in range(max(names) + 1)], tokenizer.unk_token_id)
 
@@ -437,7 +438,7 @@ def _stack(rows: list[list[int]], padding_value: int | None, dtype: torch.dtype)
         return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], True, float(padding_value))
     for row in rows:
         if len(row) != len(rows[0]):
-            raise ValueError("The rows differ in length, so give a padding_value.")
+            raise InputError("The rows differ in length, so give a padding_value.")
     return torch.tensor(rows, dtype=dtype)
 
 
@@ -454,7 +455,7 @@ def to_tensor(
         return torch.tensor(ids, dtype=dtype)
     if torch.jit.isinstance(ids, List[List[int]]):  # noqa: UP006
         return _stack(ids, padding_value, dtype)
-    raise TypeError("to_tensor takes a list of ids, or a list of such lists.")
+    raise InputTypeError("to_tensor takes a list of ids, or a list of such lists.")
 
 
 class ToLongTensor(torch.nn.Module):
@@ -498,7 +499,7 @@ class TextSequentialTransforms(torch.nn.Sequential):
         stages: list[Any] = list(self)
         padding_value = stages.pop().padding_value if stages and isinstance(stages[-1], ToLongTensor) else None
         if len(stages) < 2 or not isinstance(stages[-1], Vocab | VocabTransform):
-            raise ValueError("To be a tokenizer, a pipeline must split a text, look it up, and at most make a tensor.")
+            raise InputError("To be a tokenizer, a pipeline must split a text, look it up, and at most make a tensor.")
         *splitting, lookup = stages
         words = lookup if isinstance(lookup, Vocab) else lookup.vocab
         if padding_value is not None:
@@ -524,7 +525,9 @@ def vocab_from_controller(
 ) -> Vocab:
     "A vocabulary from the train split: after metadata and transformations, without augmentations or upsampled copies."
     if not hasattr(tdc, "main_ddict"):
-        raise TypeError(f"Give a controller, not a {type(tdc).__name__}. For a list of texts, use vocab_from_texts.")
+        raise InputTypeError(
+            f"Give a controller, not a {type(tdc).__name__}. For a list of texts, use vocab_from_texts."
+        )
     return vocab_from_texts(
         chain.from_iterable(tdc._rows.train_texts()), splitter, min_freq, specials, special_first, max_tokens
     )

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from .errors import InputError
+
 # %% ../../../nbs/core/base/columns.ipynb #f563252b
 ROW = "__row"  # the row's number in its source
 EXAMPLE = "example"  # leads from a finished row to its selected row, where they are not one to one
@@ -44,4 +46,4 @@ def require_columns(wanted: Iterable[str], present: Sequence[str], source: str) 
             folded = {column.casefold(): column for column in present}
             matches = get_close_matches(str(name).casefold(), folded, 1, cutoff=0.4)
             nearest = "".join(f" Did you mean {folded[match]!r}?" for match in matches)
-            raise ValueError(f"There is no column {name!r} in {source}.{nearest} Its columns are {some(present, 40)}.")
+            raise InputError(f"There is no column {name!r} in {source}.{nearest} Its columns are {some(present, 40)}.")

@@ -14,6 +14,8 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 import xxhash
 
+from .errors import InputError
+
 # %% ../../../nbs/core/base/shelf.ipynb #a86b7dfa
 class Slot(NamedTuple):
     "Where a table is."
@@ -82,7 +84,7 @@ class Shelf:
                 self._mapped[name] = file.read_buffer()
         data = self._mapped[name][start : start + size]
         if self.checks and xxhash.xxh3_64_hexdigest(data) != checksum:
-            raise ValueError(f"{path} is not as it was written")
+            raise InputError(f"{path} is not as it was written")
         table = pa.ipc.open_stream(data).read_all()
         for at, column in borrowed:
             other = pa.ipc.open_stream(self._mapped_slot(lender)).read_all()

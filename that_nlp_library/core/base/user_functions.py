@@ -17,11 +17,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .errors import InputTypeError, ThatNlpError
 from .locks import ProcessLock
 from .randomness import Keys, global_state, globals_restored, seed_globals
 
 # %% ../../../nbs/core/base/user_functions.ipynb #72dcf118
-class StepError(RuntimeError):
+class StepError(ThatNlpError, RuntimeError):
     "A step failed on one row. The original exception is its `__cause__`."
 
 
@@ -62,7 +63,8 @@ def naming_rows(rows: Any, texts: Callable[[int], Any], describe: Callable[[int]
         )
         raise (BadValue if isinstance(cause, ValueError) else StepError)(
             f"{failure.name} failed on {describe(int(np.asarray(rows)[failure.position]))} (counting from 0) with "
-            f"{type(cause).__name__}: {str(cause)[:1000].rstrip('.')}. The row's text is {excerpt(text)}.{given}"
+            f"{type(cause).__name__}: {str(cause)[:1000].rstrip('.')}. The row's text is {excerpt(text)}.{given}",
+            *getattr(cause, "arguments", ()),
         ) from cause
 
 
@@ -93,7 +95,7 @@ class UserFunction:
 
     def __init__(self, fn: Callable[[Any], Any], name: str | None = None, draws: bool = False) -> None:
         if not callable(fn):
-            raise TypeError(f"{name or 'A step'} must be a function, not {excerpt(fn)}.")
+            raise InputTypeError(f"{name or 'A step'} must be a function, not {excerpt(fn)}.")
         self.fn, self.name, self.draws = fn, name or name_of(fn), draws
 
     def _unseeded(self, values: Sequence[Any]) -> list[Any] | None:
@@ -144,5 +146,5 @@ def by_column(role: str, pairs: Iterable[Any]) -> tuple[tuple[str, UserFunction]
     "Pairs of a column and its function, each function named for messages."
     pairs = list(pairs)
     if not all(isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
-        raise TypeError(f"Each {role} is a column's name with a function, as in ('Rating', lambda x: x < 3).")
+        raise InputTypeError(f"Each {role} is a column's name with a function, as in ('Rating', lambda x: x < 3).")
     return tuple((column, UserFunction(fn, f"The {role} {name_of(fn)} on {column!r}")) for column, fn in pairs)

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .errors import InputError
+
 # %% ../../../nbs/core/base/value_filters.ipynb #74e21ef3
 def is_missing(value: Any) -> bool:
     "Whether `value` is None, NaN or blank. 0, False and an empty list are values."
@@ -32,7 +34,9 @@ def is_missing(value: Any) -> bool:
 
 def _between(low: Any, high: Any, value: Any) -> Any:
     if isinstance(value, str) and isinstance(low, Real) and not isinstance(value := as_number_text(value), NumberText):
-        raise ValueError(f"{value[:60]!r} is no number. If it stands for a missing one, list it in na_values")
+        raise InputError(
+            f"{value[:60]!r} is no number. If it stands for a missing one, list it in na_values", "na_values"
+        )
     return low <= value <= high
 
 

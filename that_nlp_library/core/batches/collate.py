@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of
 from .feeds import Feed
 from ..plan.plan import Plan
@@ -79,11 +80,11 @@ class Collator:
         "`feed` with just the columns of a batch."
         form = self.plan.batch_format(feed.columns)
         if form.fills.keys().isdisjoint(feed.columns):
-            raise ValueError("These rows have no token ids. Pass what prepare_test_dataset returned.")
+            raise InputError("These rows have no token ids. Pass what prepare_test_dataset returned.")
         for name in self.keep:
             if name not in feed.columns or name in (*form.columns, "labels"):
                 fix = "A pack has no other columns" if feed.stage.packs else "Name it in cols_to_keep"
-                raise ValueError(
+                raise InputError(
                     f"keep={name!r} is in every batch already."
                     if name in feed.columns
                     else f"The rows have no column {name!r} to keep. {fix}."

@@ -27,6 +27,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..base.arguments import positive
 from ..base.bookmark import START, Bookmark
+from ..base.errors import DataWarning, InputError, InputTypeError
 from ..base.workers import settle_in_child, this_worker
 from .collate import Collator
 from .feeds import Feed, Order
@@ -54,7 +55,7 @@ class Batches(IterableDataset[Any]):
 
     def __len__(self) -> int:
         if (size := self.feed.size(int(self.orders[0]))) is None:
-            raise TypeError("A streaming loader has no length. Count steps instead, as with Trainer's max_steps.")
+            raise InputTypeError("A streaming loader has no length. Count steps instead, as with Trainer's max_steps.")
         return self.deal.batch_count(size)
 
     def _collated(self, table: pa.Table, sizes: list[int]) -> Iterator[Any]:
@@ -144,13 +145,15 @@ def rank_and_world(rank: int | None, world_size: int | None, drew_seed: bool) ->
     if world_size is None:
         world_size = _running_ranks()
     if running and world_size > 1 and drew_seed:
-        raise ValueError("With seed=None each rank draws another split and order. Give all ranks the same seed.")
+        raise InputError(
+            "With seed=None each rank draws another split and order. Give all ranks the same seed.", "seed"
+        )
     if rank is None and world_size > 1 and not running:
-        raise ValueError(f"world_size={world_size} needs a rank, since torch.distributed is not running.")
+        raise InputError(f"world_size={world_size} needs a rank, since torch.distributed is not running.")
     if rank is None:
         rank = distributed.get_rank() if world_size > 1 else 0
     if not 0 <= rank < positive("world_size", world_size):
-        raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, not {rank}.")
+        raise InputError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, not {rank}.")
     return rank, world_size
 
 # %% ../../../nbs/core/batches/loader.ipynb #2c1de9cd
@@ -169,10 +172,10 @@ class TextDataLoader(DataLoader[Any]):
 
     def __init__(self, batches: Batches, group_by_length: bool, **options: Any) -> None:
         if options.get("in_order") is False:
-            raise ValueError("in_order=False would make the batches depend on timing, so no resume could be exact.")
+            raise InputError("in_order=False would make the batches depend on timing, so no resume could be exact.")
         feed, deal = batches.feed, batches.deal
         if feed.is_one_ranks_part and deal.world_size > 1:
-            raise ValueError(
+            raise InputError(
                 "The source went through split_dataset_by_node, so its rows would be split between the ranks twice. "
                 "Give every rank's controller the whole stream."
             )
@@ -221,7 +224,7 @@ class TextDataLoader(DataLoader[Any]):
     ) -> None:
         "Choose the order and augmentations of the next pass. A state just loaded for this epoch stays in force."
         if not _is_count(epoch):
-            raise ValueError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
+            raise InputError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
         is_unused = self._resume_at and self._resume_at.seen == self._place.seen
         if epoch != self.epoch or not (is_unused or (self._under_way and self._place.ahead)):
             self._rewind(int(epoch))
@@ -231,7 +234,7 @@ class TextDataLoader(DataLoader[Any]):
 
     def __iter__(self) -> Any:
         if self._made_alone and _running_ranks() > 1:
-            raise ValueError(
+            raise InputError(
                 "This loader was made before torch.distributed started, so every rank would get all rows. "
                 "Call dataloader() after init_process_group(), Accelerator() or TrainingArguments()."
             )
@@ -242,6 +245,7 @@ class TextDataLoader(DataLoader[Any]):
                 warnings.warn(
                     f"This pass repeats the order and the augmentations of epoch {self.epoch}. Call "
                     "loader.set_epoch(epoch) before each pass.",
+                    DataWarning,
                     stacklevel=2,
                 )
             if self._resume_at:
@@ -313,12 +317,12 @@ class TextDataLoader(DataLoader[Any]):
         if state["identity"] != (
             identity_of_format_1(feed.stage.plan, feed.stage.split, feed.digest(1)) if is_old else self._identity
         ):
-            raise ValueError(
+            raise InputError(
                 "This state is from other data or another declaration. The rows, split, steps, seed and tokenizer "
                 "must be the same; to start the epoch afresh, call set_epoch instead."
             )
         if state["shuffle"] != self._batches.shuffle or bool(state["length_group"]) != bool(self._own_group):
-            raise ValueError(
+            raise InputError(
                 f"This state is from a loader with shuffle={state['shuffle']} and "
                 f"group_by_length={bool(state['length_group'])}; pass the same."
             )
@@ -341,4 +345,4 @@ def _place_of(state: Any) -> _Place:
                 state["seen"],
                 Bookmark(*mark),
             )
-    raise ValueError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")
+    raise InputError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")

@@ -9,13 +9,15 @@ __all__ = ['check_rank', 'get_shard_range', 'shard']
 from numbers import Integral
 from typing import Any
 
+from ..base.errors import InputError, InputTypeError
+
 # %% ../../../nbs/core/batches/shards.ipynb #762c8935
 def check_rank(rank: Any, world_size: Any) -> None:
     "Raise a `ValueError` unless `rank` is one of `world_size` ranks."
     if isinstance(world_size, bool) or not isinstance(world_size, Integral) or int(world_size) < 1:
-        raise ValueError(f"world_size must be a whole number of at least 1, not {world_size!r}.")
+        raise InputError(f"world_size must be a whole number of at least 1, not {world_size!r}.")
     if isinstance(rank, bool) or not isinstance(rank, Integral) or not 0 <= int(rank) < int(world_size):
-        raise ValueError(f"rank must be a whole number from 0 to {int(world_size) - 1}, not {rank!r}.")
+        raise InputError(f"rank must be a whole number from 0 to {int(world_size) - 1}, not {rank!r}.")
 
 
 def get_shard_range(
@@ -26,7 +28,7 @@ def get_shard_range(
     "The first and the last row of a shard, both included. All shards are equally long, and together cover every row."
     check_rank(rank, world_size)
     if size < world_size:
-        raise ValueError(f"Cannot share {size} rows among {world_size} ranks: there are fewer rows than ranks.")
+        raise InputError(f"Cannot share {size} rows among {world_size} ranks: there are fewer rows than ranks.")
     each, extra = divmod(size, world_size)
     stop = (rank + 1) * each + min(rank + 1, extra)
     return stop - each - (extra > 0), stop - 1
@@ -39,7 +41,7 @@ def shard(
 ) -> Any:
     "The rows of `dataset` that `get_shard_range` gives to `rank`, as the same kind of object."
     if isinstance(dataset, dict) or not hasattr(dataset, "__len__"):
-        raise TypeError(
+        raise InputTypeError(
             f"shard needs rows with a length, not a {type(dataset).__name__}. "
             "Pass one split; for a stream, use dataloader(rank=, world_size=)."
         )

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from ..base.bookmark import START, Bookmark
 from ..base.columns import COPY, ROW
+from ..base.errors import DataWarning
 from ..base.row_names import PART_ROWS
 from ..base.tables import between, digest_tables, exact_cuts, rechunk
 from ..base.tally import Tally
@@ -92,6 +93,7 @@ class StreamFeed(Feed):
                 f"{source.name} is sorted by class, and {cause}, so most batches will hold one class. Stream all of an "
                 "uncompressed local file, of Parquet or of several files; or shuffle it once, or use "
                 "TextDataController.",
+                DataWarning,
                 stacklevel=2,
             )
         return stretches if len(stretches) > 1 else []

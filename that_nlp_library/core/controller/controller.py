@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from datasets import Dataset
 
 from ..base.arguments import listed, positive
+from ..base.errors import InputError
 from ..base.workers import Pace
 from ..batches.ordering import Deal
 from .rows import Rows
@@ -227,7 +228,7 @@ class Controller:
         feed = collator.fitted(self._rows.feed_for(split))
         split = standard_split(split) if isinstance(split, str) else "test"
         if num_workers and feed.stage.in_process:
-            raise ValueError("A step is marked in_process, so it cannot run in DataLoader workers: use num_workers=0.")
+            raise InputError("A step is marked in_process, so it cannot run in DataLoader workers: use num_workers=0.")
         ranks = rank_and_world(rank, world_size, self._drew_seed)
         deal = Deal(positive("batch_size", batch_size), *ranks, split == "train", drop_last)
         shuffle = split == "train" if shuffle is None else bool(shuffle)
@@ -241,7 +242,7 @@ class Controller:
     ) -> Dataset:
         "One row for each row of `inp`, in order, processed like validation. Labels are optional."
         if self._rows.is_unprocessed:
-            raise ValueError("The tokenizer and classes are not known yet. Call process_and_tokenize(tokenizer) first.")
+            raise InputError("The tokenizer and classes are not known yet. Call process_and_tokenize(tokenizer) first.")
         if self._test_sets is None or self._test_sets.plan is not self._plan:
             self._test_sets = TestSets(self._plan, self._rows.read_options)
         return self._test_sets.prepare(inp, do_filtering, self._rows.pace)
@@ -278,7 +279,7 @@ class Controller:
         from that_nlp_library.core.reporting.report import make_report
 
         if self.main_ddict is None and not self._rows.given_sources:
-            raise ValueError("This controller was saved or loaded without data, so there is nothing to report on.")
+            raise InputError("This controller was saved or loaded without data, so there is nothing to report on.")
         covered = self._rows.cover(None if max_rows is None else positive("max_rows", max_rows))
         if self.main_ddict is None:
             covered.notes.append(
@@ -303,7 +304,7 @@ class Controller:
     ) -> None:
         "Store the declaration, classes, tokenizer and data. An interrupted save leaves the earlier one whole."
         if self._rows.is_unprocessed:
-            raise ValueError("There is nothing to save yet. Call process_and_tokenize(tokenizer) first.")
+            raise InputError("There is nothing to save yet. Call process_and_tokenize(tokenizer) first.")
         saved = Saved(self._plan if data else self._plan.for_inference(), self._rows.settings)
         if data:
             self._rows.store_in(saved)

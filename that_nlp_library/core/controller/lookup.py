@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..base.columns import ROW
+from ..base.errors import InputError, InputTypeError
 from .rows import Rows
 from ..reporting.explain import Explanation, explain_new, explain_row
 
@@ -22,9 +23,9 @@ def selected_row(rows: Rows, split: str, number: int) -> tuple[pa.Table, pa.Tabl
     "`rows.row`, with an error that says why if there is no such row."
     if split not in (rows.ddict or ()):
         fix = f"The splits are {list(rows.ddict)}" if rows.ddict else "Pass a text instead"
-        raise ValueError(f"This controller has no processed {split!r} split to take row {number} from. {fix}.")
+        raise InputError(f"This controller has no processed {split!r} split to take row {number} from. {fix}.")
     if rows.stage(split, rows.plan).packs:
-        raise ValueError("With pack a row of main_ddict is a block of many texts. Pass a text instead.")
+        raise InputError("With pack a row of main_ddict is a block of many texts. Pass a text instead.")
     return rows.row(split, number)
 
 
@@ -40,7 +41,7 @@ def _refuse_finished(rows: Rows, row: dict[str, Any], split: str) -> None:
     if "input_ids" in row or (
         same_columns and "label" in row and "label" not in spec.task.label_columns and spec.task.head_specs
     ):
-        raise ValueError(
+        raise InputError(
             "This row is already processed, and its raw text is not known. Pass its number, as in "
             f"explain(0, split={split!r}); for a new text, pass only the columns {spec.text_columns}."
         )
@@ -57,7 +58,7 @@ def explain(rows: Rows, row_or_text: Any, split: str) -> Explanation:
     if isinstance(row_or_text, str | dict) or (isinstance(row_or_text, list) and rows.spec.task.labels_on_tokens):
         return explain_new(rows.plan, rows.read_options, row_or_text)
     if not isinstance(row_or_text, Integral) or isinstance(row_or_text, bool):
-        raise TypeError(
+        raise InputTypeError(
             f"explain takes a row's number, one text or a dict of one row, not a {type(row_or_text).__name__}."
         )
     number = int(row_or_text)

@@ -20,6 +20,7 @@ from datasets import DatasetDict
 
 from ..base.arguments import share_or_count
 from ..base.columns import EXAMPLE, ROW
+from ..base.errors import DataWarning, InputError
 from ..base.row_names import RowNames
 from ..base.shelf import Shelf
 from ..base.spool import as_dataset, spool
@@ -102,9 +103,9 @@ class MemoryRows(Rows):
         if before is None or any(
             self.spec.task.inputs[0] not in table.column_names for table in before.tables.values()
         ):
-            raise ValueError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
+            raise InputError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
         if task and self.stage("train", self.plan).changes_rows:
-            raise ValueError(
+            raise InputError(
                 "The rows are windows already. Call do_all_preprocessing() or process_and_tokenize() again."
             )
         earlier = [
@@ -115,7 +116,7 @@ class MemoryRows(Rows):
         run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier), before.names)
         for split, table in before.tables.items():
             if task is None and split not in run.selected:
-                raise ValueError(
+                raise InputError(
                     f"main_ddict[{split!r}] was replaced, so its labels cannot be placed on tokens. Make it the input "
                     "of a new controller."
                 )
@@ -164,7 +165,7 @@ class MemoryRows(Rows):
 
     def _selected(self, split: str) -> pa.Table:
         if split not in self.run.selected:
-            raise ValueError(f"main_ddict[{split!r}] was replaced, so the rows behind it are no longer known.")
+            raise InputError(f"main_ddict[{split!r}] was replaced, so the rows behind it are no longer known.")
         return self.run.selected[split]
 
     def selected(self, split: str) -> Iterator[pa.Table]:
@@ -191,7 +192,9 @@ class MemoryRows(Rows):
         run, stage = self.run, self.stage(split, self.plan)
         if stage.augments and split not in run.selected:
             warnings.warn(
-                f"main_ddict[{split!r}] was replaced, so its augmentations stay the same each epoch.", stacklevel=3
+                f"main_ddict[{split!r}] was replaced, so its augmentations stay the same each epoch.",
+                DataWarning,
+                stacklevel=3,
             )
         return TableFeed(stage, run.tables[split], run.selected.get(split), self.pace)
 
@@ -210,5 +213,6 @@ class MemoryRows(Rows):
         elif saved.stream:
             warnings.warn(
                 "This save is of a stream, so main_ddict is left out. TextDataControllerStreaming.load reads it.",
+                DataWarning,
                 stacklevel=3,
             )

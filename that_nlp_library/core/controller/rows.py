@@ -16,6 +16,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from ..base.columns import COPY
+from ..base.errors import InputError, InputTypeError
 from ..base.row_names import RowNames
 from ..base.spool import spool
 from ..base.tables import BLOCK_ROWS, rechunk
@@ -51,7 +52,7 @@ class Rows(ABC):
     @property
     def sources(self) -> dict[str, Source]:
         if not self.given_sources:
-            raise ValueError("A loaded controller has no source to read. Make a new controller over your data.")
+            raise InputError("A loaded controller has no source to read. Make a new controller over your data.")
         return self.given_sources
 
     @property
@@ -91,12 +92,12 @@ class Rows(ABC):
                 self.pace,
             )
         if not isinstance(split, str):
-            raise TypeError(
+            raise InputTypeError(
                 f"split is a split's name, or what prepare_test_dataset returned, not a {type(split).__name__}."
             )
         if (split := standard_split(split) or split) not in (self.ddict or ()):
             found = f"The splits are {list(self.ddict)}" if self.ddict else "It was saved or loaded without data"
-            raise ValueError(f"This controller has no {split!r} split. {found}.")
+            raise InputError(f"This controller has no {split!r} split. {found}.")
         return self.feed(split)
 
     def finished(self, split: str) -> Iterator[pa.Table]:

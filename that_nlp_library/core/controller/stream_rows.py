@@ -15,6 +15,7 @@ from datasets import IterableDatasetDict
 
 from ..base.arguments import share_or_count
 from ..base.columns import EXAMPLE
+from ..base.errors import DataWarning, InputError
 from ..base.row_names import PART_ROWS
 from ..base.tables import between
 from ..base.tally import Tally
@@ -67,7 +68,9 @@ class StreamRows(Rows):
         "Set up one stream for each split."
         limit = share_or_count("trn_size", trn_size)
         if isinstance(limit, float):
-            raise ValueError("trn_size as a share needs the number of rows, so it cannot stream. Give a whole number.")
+            raise InputError(
+                "trn_size as a share needs the number of rows, so it cannot stream. Give a whole number.", "trn_size"
+            )
         selection, pace, feeds, streams = self._surveyed(line_by_line), self.pace, {}, {}
         plan = Plan(self.spec, selection.heads, encoder)
         for split in selection.origins:
@@ -102,7 +105,7 @@ class StreamRows(Rows):
 
     def feed(self, split: str) -> StreamFeed:
         if self.ddict[split] is not self.published.get(split):
-            raise ValueError(f"main_ddict[{split!r}] was replaced. Load it with your own DataLoader and `collator`.")
+            raise InputError(f"main_ddict[{split!r}] was replaced. Load it with your own DataLoader and `collator`.")
         return self._feeds[split]
 
     def tally(self) -> Tally:
@@ -121,6 +124,7 @@ class StreamRows(Rows):
             warnings.warn(
                 f"The URL of {without_secrets(secret[0])} may hold a password or a token, which is never saved. The "
                 "save serves for inference; to stream again, make a new controller.",
+                DataWarning,
                 stacklevel=3,
             )
         elif self.ddict and len(paths) == len(sources):
@@ -133,6 +137,7 @@ class StreamRows(Rows):
         elif saved.run:
             warnings.warn(
                 "This save holds finished rows, which a stream leaves out. TextDataController.load reads them.",
+                DataWarning,
                 stacklevel=3,
             )
 

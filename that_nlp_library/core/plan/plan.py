@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ..base.errors import InputError
 from .spec import TRAIN_ONLY, Spec
 from ..tasks.heads import Head
 from ..tasks.task import IGNORED, BatchFormat, Task
@@ -36,7 +37,7 @@ class Plan:
     def tokenizing(self) -> Encoder:
         "The encoder, for those who need one."
         if self.encoder is None:
-            raise ValueError("There are no token ids yet. Call process_and_tokenize(tokenizer) first.")
+            raise InputError("There are no token ids yet. Call process_and_tokenize(tokenizer) first.")
         return self.encoder
 
     def for_inference(self) -> "Plan":

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..base.arguments import listed, positive, share_or_count
 from ..base.columns import WantedColumns
+from ..base.errors import DataWarning, InputError, InputTypeError
 from ..base.user_functions import UserFunction, by_column, name_of
 from ..tasks.classification import Classification
 from ..tasks.task import Task
@@ -99,19 +100,25 @@ def _fold(val_fold: Any) -> tuple[int, int] | None:
     if not fold:
         return None
     if len(fold) != 2 or not all(isinstance(n, Integral) for n in fold) or not 0 <= fold[0] < fold[1] or fold[1] < 2:
-        raise ValueError(f"val_fold is (i, k) with 0 <= i < k and k >= 2, as in (0, 5), not {val_fold!r}.")
+        raise InputError(f"val_fold is (i, k) with 0 <= i < k and k >= 2, as in (0, 5), not {val_fold!r}.", "val_fold")
     return int(fold[0]), int(fold[1])
 
 
 def _task(main_text: Any, text_pair: Any, task: Any) -> Task:
     if task is None:
         if not isinstance(main_text, str) or main_text == text_pair:
-            raise ValueError(f"main_text is the name of one column, not {main_text!r}; a second one goes in text_pair.")
+            raise InputError(
+                f"main_text is the name of one column, not {main_text!r}; a second one goes in text_pair.",
+                "main_text",
+                "text_pair",
+            )
         return Classification((main_text,) if text_pair is None else (main_text, text_pair))
     if not hasattr(task, "declared") or isinstance(task, type):
-        raise TypeError(f"task is made by a class of that_nlp_library.tasks, as in TokenTags(), and not {task!r}.")
+        raise InputTypeError(f"task is made by a class of that_nlp_library.tasks, as in TokenTags(), and not {task!r}.")
     if main_text is not None or text_pair is not None:
-        raise ValueError("A task names its own columns, so leave main_text and text_pair out.")
+        raise InputError(
+            "A task names its own columns, so leave main_text and text_pair out.", "main_text", "text_pair"
+        )
     return task
 
 
@@ -132,9 +139,17 @@ _EXCLUSIVE = {
 def _refuse_contradictions(spec: Spec) -> None:
     for (first, second), reason in _EXCLUSIVE.items():
         if getattr(spec, first) and getattr(spec, second):
-            raise ValueError(f"{first} and {second.replace('upsampling', 'upsampling_list')} {reason}. Leave one out.")
+            raise InputError(
+                f"{first} and {second.replace('upsampling', 'upsampling_list')} {reason}. Leave one out.",
+                "upsampling_list",
+            )
     if spec.time_col and not (spec.val_ratio or spec.test_ratio):
-        raise ValueError("time_col orders the split, but there is none. Pass val_ratio or test_ratio.")
+        raise InputError(
+            "time_col orders the split, but there is none. Pass val_ratio or test_ratio.",
+            "time_col",
+            "val_ratio",
+            "test_ratio",
+        )
 
 
 def _functions(role: str, given: Any) -> tuple[UserFunction, ...]:
@@ -149,15 +164,17 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
     "A `Spec` from a controller's arguments, under their public names."
     get, seed = given.get, given.get("seed", 42)
     if seed is not None and not isinstance(seed, Integral):
-        raise ValueError(f"seed must be a whole number or None, not {seed!r}.")
+        raise InputError(f"seed must be a whole number or None, not {seed!r}.")
     for name, choices in _CHOICES.items():
         if get(name, choices[0]) not in choices:
-            raise ValueError(
+            raise InputError(
                 f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {get(name)!r}."
             )
     for name in ("filter_dict", "label_tfm_dict", "derive"):
         if not isinstance(get(name) or {}, Mapping):
-            raise TypeError(f"{name} is a dict from a column's name to a function, not a {type(get(name)).__name__}.")
+            raise InputTypeError(
+                f"{name} is a dict from a column's name to a function, not a {type(get(name)).__name__}."
+            )
     chosen: dict[str, Any] = {name: get(name, choices[0]) for name, choices in _CHOICES.items()}
     spec = Spec(
         task=_task(main_text, get("text_pair"), get("task")).declared(given),
@@ -190,6 +207,7 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
         warnings.warn(
             f"A Trainer takes the kept column {clashing.pop()!r} for its labels. Keep it under another name, made "
             "with derive=.",
+            DataWarning,
             stacklevel=3,
         )
     return spec

@@ -21,6 +21,7 @@ import cloudpickle
 import fsspec
 
 from ..base.arguments import is_collection, listed
+from ..base.errors import InputError
 from .cli_options import READ_OPTIONS, SAME_NAME, TOKEN_OPTIONS, UsageError, parse_step
 from .out_folder import RECORD
 from ..read.sources import Mix
@@ -29,7 +30,7 @@ from ..text_steps.step import step_from_json
 # %% ../../../nbs/core/prepare/cli_arguments.ipynb #646c787c
 def _steps(options: dict[str, Any], flag: str) -> list[Any]:
     def no_code(_: Any) -> None:
-        raise ValueError("Only built-in steps can be named here.")
+        raise InputError("Only built-in steps can be named here.")
 
     steps = []
     for text in options.get(flag, ()):

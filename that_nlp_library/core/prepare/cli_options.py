@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ... import __version__
+from ..base.errors import InputError
 
 # %% ../../../nbs/core/prepare/cli_options.ipynb #163c6d5d
-class UsageError(ValueError):
+class UsageError(InputError):
     "The options make no sense, whatever the data."
 
 

@@ -21,6 +21,7 @@ import fsspec
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
+from ..base.errors import InputError
 from ..read.web_file import is_web, without_secrets
 
 # %% ../../../nbs/core/prepare/out_folder.ipynb #a1495a57
@@ -96,14 +97,14 @@ class OutFolder:
     ) -> None:
         self.name, self.overwrite = without_secrets(os.fspath(out)), overwrite
         if not self.name:
-            raise ValueError("The name of the output folder is empty.")
+            raise InputError("The name of the output folder is empty.")
         self.system, self.path = _locate(out, filesystem)
         if not isinstance(self.system, LocalFileSystem) and re.search(r"[*?[]", self.path):
-            raise ValueError(f"{self.name} would be taken for a pattern. Choose a name without *, ? and [.")
+            raise InputError(f"{self.name} would be taken for a pattern. Choose a name without *, ? and [.")
         for given in (given for given in inputs if not is_web(given) and "::" not in given):
             system, path = _locate(given)
             if type(system) is type(self.system) and path.startswith(f"{self.path}/"):
-                raise ValueError(
+                raise InputError(
                     f"{self.name} holds the input {without_secrets(given)}. Choose another folder for the output."
                 )
         self._replaceable()

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import __version__
+from ..base.errors import DataWarning
 from ..base.tally import ENGINE, Tally
 from ..controller.memory_rows import MemoryRows
 from ..controller.rows import Rows
@@ -38,7 +39,7 @@ def _write_report(cover: Callable[[], Coverage], folder: Path) -> str | None:
     try:
         return make_report(cover()).save(folder / "report.html").name
     except Exception as error:  # the shards may have taken hours, and are whole without it
-        warnings.warn(f"The data is prepared, but its report failed: {error!r}", stacklevel=2)
+        warnings.warn(f"The data is prepared, but its report failed: {error!r}", DataWarning, stacklevel=2)
         return None
 
 

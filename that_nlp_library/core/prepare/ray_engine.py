@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 import cloudpickle
 import pyarrow as pa
 
+from ..base.errors import InputError
 from ..base.workers import WorkerDied, _failure, _message
 from ..read.pieces import Cutter
 
@@ -32,11 +33,11 @@ if TYPE_CHECKING:
 def _check_address(address: str) -> None:
     "Ray itself would try again for minutes."
     if address.startswith("ray://"):
-        raise ValueError(f"Ray Data cannot run through {address}. Run on a node of the cluster, or as a Ray job.")
+        raise InputError(f"Ray Data cannot run through {address}. Run on a node of the cluster, or as a Ray job.")
     if address not in ("auto", "local"):
         place = urlsplit(f"//{address}")
         if not place.hostname or not address.rpartition(":")[2].isdigit():
-            raise ValueError(f"A Ray address is HOST:PORT or 'auto', not {address!r}.")
+            raise InputError(f"A Ray address is HOST:PORT or 'auto', not {address!r}.")
         try:
             socket.create_connection((place.hostname, place.port), timeout=10).close()
         except OSError as error:

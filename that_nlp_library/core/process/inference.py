@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
+from ..base.errors import DataWarning
 from ..base.spool import as_dataset, dataset_like, spool
 from ..base.tables import BATCH_BYTES
 from ..base.tally import Tally
@@ -64,7 +65,7 @@ class TestSets:
         selected = first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
         selected = self.plan.task.for_test_set(selected)
         if skipped := {why.removeprefix(BAD_ROW): n for why, n in tally.dropped().items() if BAD_ROW in why}:
-            warnings.warn(f"Skipped unreadable rows of {source.name}: {skipped}.", stacklevel=2)
+            warnings.warn(f"Skipped unreadable rows of {source.name}: {skipped}.", DataWarning, stacklevel=2)
         warn_of_counts(self.plan.task, tally, {"dropped"})
         self._stage.layout(selected.schema)
         stage = copy(self._stage)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..base.tables import rechunk
 from ..tasks.task import IGNORED
@@ -32,7 +33,9 @@ def pack_blocks(tables: Iterable[pa.Table], schema: pa.Schema, length: int) -> I
             columns = [Ragged(joined[f.name][: offsets[-1]], offsets).to_arrow(f.type.value_type) for f in schema]
             yield pa.Table.from_arrays(columns, schema=schema)
     if not blocks:
-        raise ValueError(f"A split has only {len(rest['input_ids'])} tokens, too few for a block: lower max_length.")
+        raise InputError(
+            f"A split has only {len(rest['input_ids'])} tokens, too few for a block: lower max_length.", "max_length"
+        )
 
 # %% ../../../nbs/core/process/packing.ipynb #c1b2d175
 WHOLE_PACKS = pa.schema(dict.fromkeys(("input_ids", "position_ids", "labels"), pa.list_(pa.int32())))

@@ -20,6 +20,7 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
+from ..base.errors import InputError
 from ..base.row_names import RowNames
 from ..base.shelf import Shelf, Slot
 from ..base.spool import map_table, spool
@@ -143,7 +144,7 @@ def _tables_of_format_1(folder: Path, sizes: dict[str, int]) -> list[dict[str, p
     for name, size in sizes.items():
         path = folder / Path(name).name
         if path.stat().st_size != size:
-            raise ValueError(f"{path} has {path.stat().st_size} bytes instead of {size}")
+            raise InputError(f"{path} has {path.stat().st_size} bytes instead of {size}")
         with path.open("rb") as file:
             (selected if name.endswith(".selected.arrow") else tables)[name.split(".")[0]] = map_table(file)
     return [selected, tables]
@@ -167,7 +168,7 @@ def read_run(folder: Path, validate: bool = False) -> Run:
     except PermissionError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
-        raise ValueError(f"The rows in {folder} are damaged or incomplete ({error}). Copy or save it again.") from error
+        raise InputError(f"The rows in {folder} are damaged or incomplete ({error}). Copy or save it again.") from error
 
 # %% ../../../nbs/core/process/run.ipynb #df6ff15b
 def flush_to_disk(folder: Path) -> None:

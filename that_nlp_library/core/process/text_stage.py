@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from datasets import Features, Value
 
 from ..base.columns import COPY, EXAMPLE, ROW
+from ..base.errors import InputError
 from ..base.randomness import derive, make_keys
 from ..base.row_names import RowNames
 from ..base.tables import strings_of
@@ -86,7 +87,7 @@ class TextStage:
             added = self.task.features(selected, self.encoder)
             added.update({EXAMPLE: Value("int64")} if self.changes_rows else {})
             for name in features.keys() & added.keys() - {*self.task.inputs, *self.task.label_columns}:
-                raise ValueError(f"The result has a column {name!r} of its own; rename that column of the input.")
+                raise InputError(f"The result has a column {name!r} of its own; rename that column of the input.")
             features.update(added)
             layout = self._layout = selected, features, features.arrow_schema
         return layout[1:]

@@ -57,7 +57,9 @@ def _first_lines(file: InputFile) -> list[bytes]:
     if not any(line.strip() for line in lines):
         raise file.empty()
     if b"\0" in lines[0] and lines[0].count(b"\0") * 3 >= len(lines[0]):
-        raise ReadError(f"{file.name}, line 1: this is not {file.options.encoding} text. Try encoding='utf-16-le'.")
+        raise ReadError(
+            f"{file.name}, line 1: this is not {file.options.encoding} text. Try encoding='utf-16-le'.", "encoding"
+        )
     return lines[:enough]
 
 
@@ -154,7 +156,8 @@ def find_dialect(file: InputFile, wanted: Sequence[str], usual_sep: str) -> Dial
     options, raw = file.options, _first_lines(file)
     if options.header_line and not b"".join(raw[options.header_line - 1 : options.header_line]).strip():
         raise ReadError(
-            f"{file.name} has nothing on line {options.header_line}. Check header_line=, which counts from 1."
+            f"{file.name} has nothing on line {options.header_line}. Check header_line=, which counts from 1.",
+            "header_line",
         )
     lines = [line.decode() for line in raw]
     seps = options.sep or [sep for sep in _SEPARATORS if sep == usual_sep or any(sep in line for line in lines)]

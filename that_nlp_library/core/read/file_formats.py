@@ -49,7 +49,9 @@ class TextReader(Reader):
     def __init__(self, file: InputFile) -> None:
         self.file, self.names = file, list(file.options.positions) or ["text"]
         if len(self.names) > 1:
-            raise ReadError(f"{file.name} is read as plain text, which has one column. Pass format='csv' or 'tsv'.")
+            raise ReadError(
+                f"{file.name} is read as plain text, which has one column. Pass format='csv' or 'tsv'.", "format"
+            )
         with closing(file.texts(2**12)) as texts:
             if not any(text.strip() for text in texts):
                 raise file.empty()
@@ -175,7 +177,9 @@ class WorkbookReader(Reader):
         rows = list(islice(self._rows(self._sheet), HEAD_ROWS + (line or 0)))
         header = line - 1 if line else None
         if line and (line > len(rows) or is_blank(rows[line - 1])):
-            raise ReadError(f"{file.name} has nothing in row {line}. Check header_line=, which counts from 1.")
+            raise ReadError(
+                f"{file.name} has nothing in row {line}. Check header_line=, which counts from 1.", "header_line"
+            )
         if header is None and file.options.columns is None:
             header, found = declared_header(rows, wanted)
             header = header if found else guessed_header(rows)
@@ -246,7 +250,9 @@ def open_reader(file: InputFile, wanted: Sequence[str] = ()) -> Reader:
     format = options.format or format_of(file.path) or "text"
     if format in ("json", "jsonl", "parquet"):
         if options.columns is not None:
-            raise ReadError(f"{file.name} names its own columns. columns= is for files with no header: leave it out.")
+            raise ReadError(
+                f"{file.name} names its own columns. columns= is for files with no header: leave it out.", "columns"
+            )
         return ParquetReader(file) if format == "parquet" else JsonReader(file, wanted)
     if format in ("conll", "conllu", "fasttext"):
         return {"conll": ConllReader, "conllu": ConlluReader, "fasttext": FastTextReader}[format](file)

@@ -25,6 +25,7 @@ import fsspec
 import xxhash
 
 from ..base.columns import some
+from ..base.errors import DataWarning
 from .read_options import ReadError
 from .web_file import WebFile, is_web, without_secrets
 
@@ -105,13 +106,14 @@ def _data_files(folder: str, files: Iterable[str], format: str | None) -> list[s
     formats = {format} if format else formats - {"text"} or formats
     if len(formats) > 1:
         kinds = " and ".join(sorted(map(str, formats)))
-        raise ReadError(f"The folder {folder} holds {kinds} files. Choose with a glob, or with format=.")
+        raise ReadError(f"The folder {folder} holds {kinds} files. Choose with a glob, or with format=.", "format")
     chosen = [name for name in visible if format_of(name) in formats or _is_archive(name)]
     unknown = [name for name in visible if not (format_of(name) or _is_archive(name) or name.lower().endswith(".md"))]
     if chosen and unknown:
         warnings.warn(
             f"The folder {folder} also holds {some(unknown, 5)}, of no format that is known, so they are not read. "
             "Unpack or rename them, or choose the files with a glob.",
+            DataWarning,
             stacklevel=2,
         )
     return chosen
@@ -125,7 +127,9 @@ def _members(archive: str, format: str | None) -> list[str]:
     except zipfile.BadZipFile:
         raise ReadError(f"{file_name(archive)} is cut off, or is no zip archive. Copy or download it again.") from None
     if not (members := names if len(names) == 1 else _data_files(archive, names, format)):
-        raise ReadError(f"{file_name(archive)} holds no file of a known format: {some(names, 5)}. Pass format=.")
+        raise ReadError(
+            f"{file_name(archive)} holds no file of a known format: {some(names, 5)}. Pass format=.", "format"
+        )
     return [f"zip://{name}::{archive}" for name in members]
 
 

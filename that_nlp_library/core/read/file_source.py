@@ -23,6 +23,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from ..base.columns import WantedColumns, require_columns
+from ..base.errors import DataWarning
 from .cell_types import DECIDING_ROWS, NAMED_TYPES, ColumnType, TypeGuess
 from .file_formats import open_reader
 from that_nlp_library.core.read.file_paths import (
@@ -45,6 +46,7 @@ def _warn_of_odd_cell(guess: TypeGuess, name: str, source: str) -> None:
         warnings.warn(
             f"{source}, {place}: {cell!r:.60} is not a plain number, so the whole column {name!r} is read as text. "
             f"Correct the value, or pass column_types={{{name!r}: 'str'}} to confirm that.",
+            DataWarning,
             stacklevel=2,
         )
 
@@ -159,6 +161,7 @@ class FileSource:
                         f"{self._file(0).name}, {block.place(row)}: {name!r} holds a list or an object, which is taken "
                         f"as JSON text. Join it with derive=, use a task such as TokenTags or Chat, or pass "
                         f"column_types={{{name!r}: 'str'}} to confirm.",
+                        DataWarning,
                         stacklevel=2,
                     )
 

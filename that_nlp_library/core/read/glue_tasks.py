@@ -11,6 +11,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.errors import InputError
+
 # %% ../../../nbs/core/read/glue_tasks.ipynb #76e19749
 @dataclass(frozen=True)
 class Task:
@@ -52,7 +54,7 @@ def resolve(task: str, split: str) -> tuple[Task, str]:
     name = re.sub(r"[\W_]", "", str(task).lower())
     which = _MNLI_SETS.get(name)
     if which is None and name not in TASKS:
-        raise ValueError(f"{task!r} is no GLUE task. The tasks are: {', '.join(TASKS)}, mnli_matched, mnli_mismatched.")
+        raise InputError(f"{task!r} is no GLUE task. The tasks are: {', '.join(TASKS)}, mnli_matched, mnli_mismatched.")
     found, splits = TASKS["mnli" if which else name], {name: name for name in ("train", "validation", "test")}
     if found.name == "mnli":
         for part in ("validation", "test"):
@@ -60,7 +62,7 @@ def resolve(task: str, split: str) -> tuple[Task, str]:
             splits |= {f"{part}_{kind}": f"{part}_{kind}" for kind in ([which] if which else ["matched", "mismatched"])}
     asked = re.sub("^(dev|valid|val)(?=_|$)", "validation", str(split).lower().replace("-", "_"))
     if asked not in splits:
-        raise ValueError(f"{task} has no split {split!r}. Its splits are: {', '.join(splits)}.")
+        raise InputError(f"{task} has no split {split!r}. Its splits are: {', '.join(splits)}.")
     return found, splits[asked]
 
 # %% ../../../nbs/core/read/glue_tasks.ipynb #cea08873

@@ -26,6 +26,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..base.columns import WantedColumns
+from ..base.errors import DataWarning
 from .file_paths import compression_of, file_name, is_url, open_stored
 from .read_options import BadRows, ReadError, ReadOptions
 
@@ -162,7 +163,8 @@ class InputFile:
                     break
         return ReadError(
             f"{self.name}, line {line}: this is not {encoding} text. Save the file as UTF-8, or name its encoding, "
-            "such as encoding='cp1252' (Excel's CSV) or encoding='utf-16' (Excel's Unicode text)."
+            "such as encoding='cp1252' (Excel's CSV) or encoding='utf-16' (Excel's Unicode text).",
+            "encoding",
         )
 
     def lines(
@@ -205,7 +207,8 @@ class InputFile:
         "The error for a row past the limit."
         return ReadError(
             f"{self.name}, {place}: the row is longer than {self.options.max_row_bytes:,} bytes. "
-            "If that is right, raise max_row_bytes=."
+            "If that is right, raise max_row_bytes=.",
+            "max_row_bytes",
         )
 
     def empty(self) -> ReadError:
@@ -216,7 +219,7 @@ class InputFile:
         "Warn, unless this was said before."
         if message not in self.said:
             self.said.add(message)
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, DataWarning, stacklevel=2)
 
 # %% ../../../nbs/core/read/input_file.ipynb #48588dbc
 @dataclass

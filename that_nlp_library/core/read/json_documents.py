@@ -44,7 +44,7 @@ def rows_of_document(document: dict[str, Any], file: InputFile, wanted: Sequence
     lists, asked = [key for key, value in document.items() if isinstance(value, list)], set(map(fold, wanted))
     if (key := file.options.records) is not None:
         if key not in lists:
-            raise ReadError(f"{file.name} has no list {key!r}. records= can be one of {some(lists)}.")
+            raise ReadError(f"{file.name} has no list {key!r}. records= can be one of {some(lists)}.", "records")
         return _records(document[key], file.name)
     values, names_a_column = list(document.values()), not asked.isdisjoint(map(fold, document))
     if values and all(isinstance(value, dict) and value and value.keys() == values[0].keys() for value in values):
@@ -64,5 +64,7 @@ def rows_of_document(document: dict[str, Any], file: InputFile, wanted: Sequence
         ]
     tables = [key for key in lists if document[key] and isinstance(document[key][0], dict | list)]
     if len(tables) > 1:
-        raise ReadError(f"{file.name} holds several lists: {some(tables)}. Choose one, as in records={tables[0]!r}.")
+        raise ReadError(
+            f"{file.name} holds several lists: {some(tables)}. Choose one, as in records={tables[0]!r}.", "records"
+        )
     return _records(document[tables[0]], file.name) if tables else [document]

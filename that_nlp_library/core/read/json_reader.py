@@ -169,7 +169,9 @@ class JsonReader(Reader):
             self._rows = partial(_listed_rows, rows_of_document(document, file, wanted))
         elif file.options.records is not None:
             raise ReadError(
-                f"records= is for a file that is one JSON object of at most 8 times max_row_bytes. {file.name} is not."
+                f"records= is for a file that is one JSON object of at most 8 times max_row_bytes. {file.name} is not.",
+                "records",
+                "max_row_bytes",
             )
 
     def cuts(self, size: int) -> list[int]:

@@ -46,7 +46,8 @@ class ConllReader(Reader):
         named_all = not isinstance(file.options.columns, list) or len(self.names) == self.width
         if not named_all or max(self.positions.values()) >= self.width:
             raise ReadError(
-                f"{file.name} has {self.width} fields on a line. Name them all in columns=, or pick some by position."
+                f"{file.name} has {self.width} fields on a line. Name them all in columns=, or pick some by position.",
+                "columns",
             )
 
     def _usual_positions(self) -> dict[str, int]:
@@ -136,7 +137,7 @@ class FastTextReader(Reader):
     def __init__(self, file: InputFile) -> None:
         self.file, self.names = file, ["text", "label"]
         if file.options.columns is not None:
-            raise ReadError("The columns of fastText's format are text and label. Leave columns= out.")
+            raise ReadError("The columns of fastText's format are text and label. Leave columns= out.", "columns")
 
     @cached_property
     def _several(self) -> bool:

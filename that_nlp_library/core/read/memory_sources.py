@@ -23,6 +23,7 @@ from datasets import Dataset, Features, IterableDataset, Value
 from datasets.iterable_dataset import ArrowExamplesIterable
 
 from ..base.columns import WantedColumns
+from ..base.errors import InputError
 from ..base.row_names import RowNames
 from ..base.tables import BATCH_BYTES, BLOCK_ROWS, digest_tables, rechunk
 from .cell_types import as_plain, plain_type
@@ -49,7 +50,7 @@ def array_of(values: Any, name: str, source: str, nested: bool = False) -> pa.Ar
             if array is not None and not isinstance(plain_type(array.type), pa.BaseExtensionType):
                 return as_plain(array)
         if not nested and any(isinstance(value, list | tuple) for value in values):
-            raise ValueError(
+            raise InputError(
                 f"The column {name!r} of {source} mixes lists with single values, or kinds of list; make them alike."
             )
         return pa.array(
@@ -58,7 +59,7 @@ def array_of(values: Any, name: str, source: str, nested: bool = False) -> pa.Ar
         )
     except UnicodeEncodeError:
         row = next(row for row, value in enumerate(values) if re.search("[\ud800-\udfff]", _json_text(value) or ""))
-        raise ValueError(
+        raise InputError(
             f"The column {name!r} of {source} holds half of a character (a lone surrogate) in row {row}, counting "
             "from 0. "
             "Mend it, as with text.encode('utf-8', 'replace').decode()."
@@ -72,7 +73,7 @@ def features_of(schema: pa.Schema, source: str) -> Features:
     except (ValueError, TypeError, NotImplementedError):
         for column in schema if len(schema) > 1 else ():
             features_of(pa.schema([column]), source)
-        raise ValueError(
+        raise InputError(
             f"The column {schema.names[0]!r} of {source} holds {schema.types[0]}, which a Dataset cannot. Make it text."
         ) from None
 
@@ -85,14 +86,14 @@ class ColumnsSource(SlicedSource):
         keys = [str(key) for key in data]
         self._choose(keys, wanted)
         for column in (column for column in self.columns if keys.count(column) > 1):
-            raise ValueError(f"{self.name.capitalize()} has several columns named {column!r}; rename all but one.")
+            raise InputError(f"{self.name.capitalize()} has several columns named {column!r}; rename all but one.")
         arrays = {
             str(key): array_of(data[key], str(key), self.name, key in wanted.nested)
             for key in data
             if str(key) in self.columns
         }
         if len(set(map(len, arrays.values()))) > 1:
-            raise ValueError(
+            raise InputError(
                 f"The columns differ in length: { ({name: len(array) for name, array in arrays.items()}) }."
             )
         self.table = pa.table(arrays)
@@ -167,7 +168,7 @@ class StreamSource(Source):
         known: dict[str, Any] = stream.features or {}
         first: Any = {} if known else next(self.stream.iter(1), None)
         if first is None:
-            raise ValueError("The stream has no rows.")
+            raise InputError("The stream has no rows.")
         self._choose(list(known) or getattr(first, "column_names", None) or list(first), wanted)
         self.features = Features({column: known[column] for column in self.columns if column in known})
         if untyped := [column for column in wanted.kept if column in self.columns and column not in known]:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..base.errors import InputTypeError
 from .file_paths import estimated_size
 from .source import Source, Stretch
 
@@ -61,7 +62,7 @@ class Cutter:
 
     def __init__(self, origin: str, source: Source, first_row: int = 0, first_file: int = 0) -> None:
         if not source.paths:
-            raise TypeError(
+            raise InputTypeError(
                 f"Workers read files, and {source.name} is not one. Write it with to_parquet, and declare that path."
             )
         self.origin, self.source, self.files, self.first_row, self.first_file = (

@@ -16,6 +16,7 @@ from numbers import Integral
 from typing import Any
 
 from ..base.arguments import listed
+from ..base.errors import InputError
 
 # %% ../../../nbs/core/read/read_options.ipynb #904199ec
 _FORMATS = {
@@ -30,26 +31,26 @@ _QUOTING = {"true": True, "minimal": True, "all": True, "false": False, "none": 
 def _one_of(option: str, value: Any, choices: Mapping[str, Any]) -> Any:
     word = value.__name__ if isinstance(value, type) else value
     if not isinstance(word, str) or word.lower() not in choices:
-        raise ValueError(f"{option} must be one of {list(dict.fromkeys(choices.values()))}, not {value!r}.")
+        raise InputError(f"{option} must be one of {list(dict.fromkeys(choices.values()))}, not {value!r}.")
     return choices[word.lower()]
 
 
 def _whole_number(option: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**31:
-        raise ValueError(f"{option} must be a whole number from {least} to {2**31 - 1:,}, not {value!r}.")
+        raise InputError(f"{option} must be a whole number from {least} to {2**31 - 1:,}, not {value!r}.")
     return int(value)
 
 
 def _separator(sep: Any) -> str:
     sep = "\t" if sep in ("\\t", "tab") else sep
     if not isinstance(sep, str) or len(sep) != 1 or not sep.isascii() or sep in '"\r\n\0':
-        raise ValueError(f"sep must be one ASCII character other than a quote or a line break, not {sep!r}.")
+        raise InputError(f"sep must be one ASCII character other than a quote or a line break, not {sep!r}.")
     return sep
 
 
 def _character(option: str, value: Any) -> str:
     if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in "\r\n\0":
-        raise ValueError(f"{option} must be one ASCII character other than a line break, not {value!r}.")
+        raise InputError(f"{option} must be one ASCII character other than a line break, not {value!r}.")
     return value
 
 
@@ -63,7 +64,7 @@ def _encoding(encoding: Any) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "")
     except (LookupError, TypeError, ValueError):
-        raise ValueError(
+        raise InputError(
             f"encoding must name a text encoding, such as 'utf-8' or 'cp1252', not {encoding!r}."
         ) from None
     return str(encoding)
@@ -78,9 +79,9 @@ def _quoting(quoting: Any) -> bool:
 def _columns(columns: Any) -> list[str] | dict[str, int]:
     names = list(columns) if isinstance(columns, Mapping | list | tuple) else []
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
-        raise ValueError(f"columns must be a list of names or a dict of name to position, not {columns!r}.")
+        raise InputError(f"columns must be a list of names or a dict of name to position, not {columns!r}.")
     if len(set(names)) < len(names):
-        raise ValueError(f"columns has the name {Counter(names).most_common(1)[0][0]!r} more than once.")
+        raise InputError(f"columns has the name {Counter(names).most_common(1)[0][0]!r} more than once.")
     if isinstance(columns, Mapping):
         return {name: _whole_number(f"columns[{name!r}]", position, 0) for name, position in columns.items()}
     return names
@@ -88,7 +89,7 @@ def _columns(columns: Any) -> list[str] | dict[str, int]:
 
 def _column_types(types: Any) -> dict[str, str]:
     if not isinstance(types, Mapping) or not all(isinstance(name, str) for name in types):
-        raise ValueError(f"column_types must be a dict such as {{'Age': 'int'}}, not {types!r}.")
+        raise InputError(f"column_types must be a dict such as {{'Age': 'int'}}, not {types!r}.", "column_types")
     return {name: _one_of(f"column_types[{name!r}]", kind, _TYPES) for name, kind in types.items()}
 
 
@@ -136,7 +137,7 @@ class ReadOptions:
             value = getattr(self, field.name)
             object.__setattr__(self, field.name, field.default if value is None else _CHECKS[field.name](value))
         if len(marks := [mark for mark in (self.sep, self.quotechar, self.escapechar) if mark]) > len(set(marks)):
-            raise ValueError(f"sep, quotechar and escapechar must differ, but they are {marks}.")
+            raise InputError(f"sep, quotechar and escapechar must differ, but they are {marks}.")
 
     @classmethod
     def of(cls, given: "ReadOptions | Mapping[str, Any] | None") -> "ReadOptions":
@@ -144,13 +145,13 @@ class ReadOptions:
         if isinstance(given, ReadOptions):
             return given
         if given is not None and not isinstance(given, Mapping):
-            raise ValueError(f"read_options must be a dict such as {{'sep': ';'}}, not {given!r}.")
+            raise InputError(f"read_options must be a dict such as {{'sep': ';'}}, not {given!r}.")
         known_as = {name: name for name in _CHECKS}
         known_as |= {"delimiter": "sep", "names": "columns", "dtype": "column_types", "skiprows": "header_line"}
         for key in given or {}:
             if key not in _CHECKS:
                 nearest = "".join(f" Did you mean {known_as[m]!r}?" for m in get_close_matches(str(key), known_as, 1))
-                raise ValueError(f"There is no read option {key!r}.{nearest} The options are: {', '.join(_CHECKS)}.")
+                raise InputError(f"There is no read option {key!r}.{nearest} The options are: {', '.join(_CHECKS)}.")
         return cls(**(given or {}))
 
     def to_dict(self) -> dict[str, Any]:
@@ -172,7 +173,7 @@ class ReadOptions:
         return {} if is_usual else {"quotechar": self.quotechar, "escapechar": self.escapechar}
 
 # %% ../../../nbs/core/read/read_options.ipynb #2dda8e0c
-class ReadError(ValueError):
+class ReadError(InputError):
     "A file that cannot be read as asked. The message names the file, the place and the fix."
 
 
@@ -186,5 +187,5 @@ class BadRows:
     def report(self, reason: str, message: Callable[[], str]) -> None:
         "Count one row under `reason`, or raise a `ReadError`."
         if not self.skip:
-            raise ReadError(f"{message()} on_bad_rows='skip' leaves such rows out.") from None
+            raise ReadError(f"{message()} on_bad_rows='skip' leaves such rows out.", "on_bad_rows") from None
         self.counts[reason] += 1

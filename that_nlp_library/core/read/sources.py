@@ -16,6 +16,7 @@ import pandas as pd
 from datasets import Dataset, IterableDataset
 
 from ..base.columns import WantedColumns, some
+from ..base.errors import InputError, InputTypeError
 from ..base.row_names import RowNames
 from .file_sources import Files
 from .memory_sources import ColumnsSource, DatasetSource, StreamSource
@@ -46,7 +47,7 @@ def open_source(inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source
         return ColumnsSource(inp, wanted)
     if all(isinstance(path, str | os.PathLike) for path in (inp if isinstance(inp, list | tuple) else [inp])):
         return Files(inp, wanted, options)
-    raise TypeError(
+    raise InputTypeError(
         f"Cannot read a {type(inp).__name__}. Pass a Dataset, an IterableDataset, a DataFrame, a path, a list of "
         "paths, or a dict of those by split."
     )
@@ -57,7 +58,7 @@ def open_sources(inp: Any, wanted: Callable[[str], WantedColumns], options: Read
     given = inp if isinstance(inp, Mapping) else {"train": inp}
     splits = {standard_split(name): part for name, part in given.items()}
     if None in splits or "train" not in splits or len(splits) < len(given):
-        raise ValueError(
+        raise InputError(
             f"The input has the splits {some(given)}. It needs 'train', and may have 'test' and one of 'validation', "
             "'valid', 'val' or 'dev'. Pass a dict of just those."
         )
@@ -82,12 +83,12 @@ class Mix(Input):
         stop: str = "first",  # the epoch ends with the "first" source that does, or with "all", and shorter ones repeat
     ) -> None:
         if not isinstance(inputs, list | tuple) or not inputs or any(isinstance(inp, Mix) for inp in inputs):
-            raise TypeError("Mix takes a list of inputs, none of which is a Mix itself.")
+            raise InputTypeError("Mix takes a list of inputs, none of which is a Mix itself.")
         weights = [1] * len(inputs) if weights is None else list(weights)
         if len(weights) != len(inputs) or not all(isinstance(w, Real) and 0 < float(w) < math.inf for w in weights):
-            raise ValueError(f"weights needs a number above 0 for each of the {len(inputs)} inputs, not {weights}.")
+            raise InputError(f"weights needs a number above 0 for each of the {len(inputs)} inputs, not {weights}.")
         if stop not in ("first", "all"):
-            raise ValueError(f"stop must be 'first' or 'all', not {stop!r}.")
+            raise InputError(f"stop must be 'first' or 'all', not {stop!r}.")
         self.inputs, self.weights, self.stop = list(inputs), [float(w / sum(weights)) for w in weights], stop
 
     def open(self, wanted: WantedColumns, options: ReadOptions) -> "MixSource":

@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..base.columns import COPY, ROW
+from ..base.errors import InputError
 from ..base.tally import LENGTHS, Tally
 from ..plan.plan import Plan
 from ..process.inference import TestSets, columns_from_raws
@@ -130,7 +131,7 @@ def explain_new(plan: Plan, options: ReadOptions, content: Any) -> Explanation:
     }
     row, stage = TestSets(replace(plan, spec=spec), options).selected(columns, filtering=False)
     if len(row) != 1:
-        raise ValueError(f"explain takes one row, but this dict holds {len(row)}.")
+        raise InputError(f"explain takes one row, but this dict holds {len(row)}.")
     notes = ["Processed like validation: no filter and no augmentation."]
     if spec.metadatas and isinstance(content, str):
         notes[0] += f" Its metadata is empty; to give some, pass a dict with the keys {spec.text_columns}."

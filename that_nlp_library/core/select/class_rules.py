@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..base.columns import ROW, some
+from ..base.errors import InputError
 from ..base.ragged import offsets_of
 from ..base.randomness import Keys, make_keys
 from ..base.row_names import PART_ROWS
@@ -86,7 +87,7 @@ class FindClasses(Rule):
 # %% ../../../nbs/core/select/class_rules.ipynb #51754fa1
 def _only_head(task: Task, argument: str) -> Head:
     if (head := task.single_label()) is None:
-        raise ValueError(f"{argument} needs one label column with a single class in each row.")
+        raise InputError(f"{argument} needs one label column with a single class in each row.")
     return head
 
 
@@ -108,8 +109,9 @@ class RareClasses(Rule):
         head = _only_head(self.task, "min_class_rows")
         counts = sum(seen, np.zeros(len(head.classes), int))
         if not (kept := counts >= self.least).any():
-            raise ValueError(
-                f"min_class_rows={self.least} leaves no class: the largest has {counts.max(initial=0):,} rows."
+            raise InputError(
+                f"min_class_rows={self.least} leaves no class: the largest has {counts.max(initial=0):,} rows.",
+                "min_class_rows",
             )
         self.head, self.ids = (
             head.with_classes(list(compress(head.classes, kept))),
@@ -181,7 +183,7 @@ class Mixing(Rule):
         (rows,) = joined(seen, 1)
         counts = np.bincount(rows // PART_ROWS, minlength=len(self.weights))
         for name in compress(self.names, counts == 0):
-            raise ValueError(f"No train row of {name} is left for the mix. Check the filters, or leave it out.")
+            raise InputError(f"No train row of {name} is left for the mix. Check the filters, or leave it out.")
         total = (min if self.stop == "first" else max)(counts / self.weights)
         self.quotas = np.maximum(np.rint(total * self.weights).astype(np.int64), 1)
         self.copies, extra = np.divmod(self.quotas, counts)

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..base.columns import some
+from ..base.errors import DataWarning
 from ..base.tally import Tally
 from .copy_rules import TEST_LEAKS
 from .screen import AFTER_FILTERS, BEFORE_FILTERS, NO_TIME
@@ -70,4 +71,4 @@ def warn_of_counts(task: Task, tally: Tally, said: set[str] | None = None) -> No
     for subject, message in count_warnings(task, tally).items():
         if subject not in said:
             said.add(subject)
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, DataWarning, stacklevel=2)

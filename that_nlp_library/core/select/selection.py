@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ..base.bookmark import START, Bookmark
 from ..base.columns import COPY
+from ..base.errors import InputError
 from ..base.row_names import PART_ROWS
 from ..base.tables import Cursor, between, rechunk
 from ..base.tally import Tally
@@ -139,7 +140,7 @@ class Selection:
                     table.column_names.index(column.name), column, table[column.name].cast(column.type)
                 )
             except (pa.ArrowException, ValueError):
-                raise ValueError(
+                raise InputError(
                     f"The kept column {column.name!r} is not {column.type} in every source of the mix. Make it so."
                 ) from None
         return table.replace_schema_metadata(carried.metadata)
@@ -247,13 +248,15 @@ class Selection:
         carved = self.origins[split] == "train" and any(step == "split" for _, step in tally.steps)
         fix = "Use more rows or another val_ratio; val_ratio=None makes no split" if carved else "Check filter_dict"
         source = self.sources[self.origins[split]].name
-        return ValueError(f"No rows of {source} are left for the {split} split (dropped: {dropped}). {fix}.")
+        return InputError(f"No rows of {source} are left for the {split} split (dropped: {dropped}). {fix}.")
 
 
 def refuse_unstreamable(spec: Spec, sources: Mapping[str, Source]) -> None:
     "Raise if the split needs memory for every row."
     if culprit := unstreamable(spec, sources):
-        raise ValueError(
+        raise InputError(
             f"{culprit} needs all rows at once, so it cannot stream. Use a share such as val_ratio=0.1 without "
-            "stratify_cols, or TextDataController."
+            "stratify_cols, or TextDataController.",
+            "val_ratio",
+            "stratify_cols",
         )

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..base.randomness import Keys, derive, uniform
 from ..base.tables import strings_of
@@ -99,7 +100,7 @@ def by_rank(spec: Spec, units: Keys, strata: Keys) -> NDArray[np.bool_]:
     else:
         wanted = spec.val_ratio if isinstance(spec.val_ratio, int) else round((spec.val_ratio or 0) * len(units))
         if wanted >= len(units):
-            raise ValueError(f"val_ratio={spec.val_ratio} leaves none of the {len(units)} rows for train.")
+            raise InputError(f"val_ratio={spec.val_ratio} leaves none of the {len(units)} rows for train.", "val_ratio")
         sizes = sizes[order]
         before = np.cumsum(sizes) - sizes
         quotas = _quotas(np.add.reduceat(sizes, starts) * (members > 1), wanted)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.columns import ROW
+from ..base.errors import InputError
 from ..base.ragged import sorted_distinct
 from ..base.randomness import Keys, derive
 from ..base.row_names import RowNames
@@ -60,7 +61,9 @@ class Split(Rule):
             free = np.ones(len(units), bool) if spec.val_fold else ~self._in_validation(units)
             count = spec.test_ratio if isinstance(spec.test_ratio, int) else round((spec.test_ratio or 0) * len(units))
             if count >= free.sum():
-                raise ValueError(f"test_ratio={spec.test_ratio} leaves none of the {len(units)} rows for train.")
+                raise InputError(
+                    f"test_ratio={spec.test_ratio} leaves none of the {len(units)} rows for train.", "test_ratio"
+                )
             chosen = by_rank(replace(spec, val_ratio=count, val_fold=None), derive(units[free], _TEST), strata[free])
             self.held_out["test"] = sorted_distinct(units[free][chosen])
 
@@ -112,9 +115,9 @@ class TimeSplit(Split):
         fix = "Write the dates as 2024-12-31, or make a column that has them so with derive=."
         if not_day_first and not_month_first:
             places = " and the day in ".join(map(self.names.describe, not_day_first + not_month_first))
-            raise ValueError(f"{self.spec.time_col!r} has the month first in {places}. {fix}")
+            raise InputError(f"{self.spec.time_col!r} has the month first in {places}. {fix}")
         if differing and not (not_day_first or not_month_first):
-            raise ValueError(
+            raise InputError(
                 f"{self.spec.time_col!r} may have the day or the month first, as in "
                 f"{self.names.describe(differing[0])}. {fix}"
             )
@@ -138,16 +141,26 @@ def origins_of(spec: Spec, sources: Mapping[str, Source]) -> dict[str, str]:
         split: split if split in sources else "train" for split in SPLITS if split in sources or carved.get(split)
     }
     if spec.val_fold and "validation" in sources:
-        raise ValueError("val_fold makes its own validation sets; leave the given one out of the input.")
+        raise InputError("val_fold makes its own validation sets; leave the given one out of the input.", "val_fold")
     if carved.get("test") and "test" in sources:
-        raise ValueError("test_ratio makes its own test set; leave it out, or the given test set.")
+        raise InputError("test_ratio makes its own test set; leave it out, or the given test set.", "test_ratio")
     shares = [spec.test_ratio, None if spec.val_fold or "validation" in sources else spec.val_ratio]
     if carved and sum(share for share in shares if isinstance(share, float)) >= 1:
-        raise ValueError(f"val_ratio={spec.val_ratio} and test_ratio={spec.test_ratio} leave no rows for train.")
+        raise InputError(
+            f"val_ratio={spec.val_ratio} and test_ratio={spec.test_ratio} leave no rows for train.",
+            "val_ratio",
+            "test_ratio",
+        )
     if carved and spec.check_test_leak and "test" not in origins:
-        raise ValueError("check_test_leak needs a test set. Give one in the input, or pass test_ratio.")
+        raise InputError(
+            "check_test_leak needs a test set. Give one in the input, or pass test_ratio.",
+            "check_test_leak",
+            "test_ratio",
+        )
     if isinstance(sources.get("train"), MixSource) and (spec.balance or spec.upsampling):
-        raise ValueError("A Mix fixes the shares of its sources, so it cannot go with balance or upsampling_list.")
+        raise InputError(
+            "A Mix fixes the shares of its sources, so it cannot go with balance or upsampling_list.", "upsampling_list"
+        )
     return origins
 
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..base.columns import ROW
+from ..base.errors import DataWarning
 from ..base.ragged import offsets_of
 from ..base.randomness import permutation
 from ..base.row_names import PART_ROWS
@@ -38,7 +39,7 @@ def train_rows(trn_size: int | float | None, available: int, tally: Tally) -> in
     if trn_size is None:
         return available
     if trn_size > available:
-        warnings.warn(f"trn_size is {trn_size}, but train has only {available} rows.", stacklevel=2)
+        warnings.warn(f"trn_size is {trn_size}, but train has only {available} rows.", DataWarning, stacklevel=2)
     kept = max(1, round(trn_size * available)) if isinstance(trn_size, float) else min(trn_size, available)
     tally.record("train", "trn_size", available, kept, "beyond trn_size")
     return kept

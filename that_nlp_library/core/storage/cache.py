@@ -24,6 +24,7 @@ import datasets
 import xxhash
 
 import that_nlp_library
+from ..base.errors import SpeedWarning
 from ..base.shelf import ShelfFull
 from ..process.run import Run, Slots, read_run, remove_abandoned, write_index
 from ..read.source import IN_MEMORY, Source
@@ -46,7 +47,9 @@ def _key(declaration: Any, sources: Mapping[str, Source]) -> tuple[str, list[Any
     try:
         declared = fingerprint(declaration)
     except Unfingerprintable as error:
-        warnings.warn(f"This run is not cached, because it cannot be fingerprinted: {error}", stacklevel=2)
+        warnings.warn(
+            f"This run is not cached, because it cannot be fingerprinted: {error}", SpeedWarning, stacklevel=2
+        )
         return None
     data = _data(sources)
     return xxhash.xxh3_128_hexdigest(repr([declared, data, _software()]).encode()), data
@@ -63,7 +66,7 @@ def _room() -> float:
     try:
         return float(os.environ.get("THAT_NLP_CACHE_GB") or 20) * 1e9
     except ValueError:
-        warnings.warn("THAT_NLP_CACHE_GB is no number, so the cache keeps 20 GB.", stacklevel=2)
+        warnings.warn("THAT_NLP_CACHE_GB is no number, so the cache keeps 20 GB.", SpeedWarning, stacklevel=2)
         return 20e9
 
 
@@ -97,7 +100,7 @@ def _uncached(compute: Compute) -> Run:
 
 
 def _not_cached(error: OSError) -> None:
-    warnings.warn(f"This run could not be cached in {cache_folder()}: {error}", stacklevel=2)
+    warnings.warn(f"This run could not be cached in {cache_folder()}: {error}", SpeedWarning, stacklevel=2)
 
 
 def cached(declaration: Any, sources: Mapping[str, Source], compute: Compute) -> Run:

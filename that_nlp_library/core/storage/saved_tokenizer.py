@@ -15,6 +15,7 @@ from typing import Any
 import xxhash
 
 from ..base.arguments import listed
+from ..base.errors import DataWarning, InputError
 from .spec_json import CodeFiles
 from ..tokens.encoder import Encoder, TransformersEncoder
 from ..tokens.fast_path import HARD_STRINGS
@@ -58,7 +59,7 @@ def _refuse_other_files(folder: Path) -> None:
         for key, value in config.items():
             names_a_file = re.search(r"(^|_)(files?|path|vocab|merges|inputs)$", key) and key != "name_or_path"
             if names_a_file and any(isinstance(item, str) for item in listed(value)):
-                raise ValueError(f"its {name} names a file of its own choice in {key!r}; trust_code=True allows that")
+                raise InputError(f"its {name} names a file of its own choice in {key!r}; trust_code=True allows that")
 
 
 def read_tokenizer(entry: dict[str, Any], code: CodeFiles) -> Any:
@@ -81,9 +82,13 @@ def read_tokenizer(entry: dict[str, Any], code: CodeFiles) -> Any:
             tokenizer = with_backend(tokenizer, backend_from_json(definition)) if entry.get("exact") else tokenizer
         is_same = _ids_hash(tokenizer) == entry["ids_hash"]
     except Exception as error:  # the `tokenizers` library raises plain ones
-        raise ValueError(
+        raise InputError(
             f"The tokenizer in {folder} is damaged or incomplete ({error}). Copy or save it again."
         ) from error
     if not is_same:
-        warnings.warn("The loaded tokenizer gives other ids than the saved one did on some test strings.", stacklevel=2)
+        warnings.warn(
+            "The loaded tokenizer gives other ids than the saved one did on some test strings.",
+            DataWarning,
+            stacklevel=2,
+        )
     return tokenizer

@@ -19,6 +19,7 @@ from typing import Any
 import xxhash
 
 from ... import __version__
+from ..base.errors import InputError
 from ..plan.plan import Plan, encoder_for
 from ..plan.spec import TRAIN_ONLY
 from ..process.run import Run, flush_to_disk, read_run, remove_abandoned, write_run
@@ -49,11 +50,11 @@ def _manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         newer = manifest["format"] not in range(1, FORMAT + 1)
         if not newer and not _PARTS.fullmatch(manifest["parts"]):
-            raise ValueError("it names no subfolder")
+            raise InputError("it names no subfolder")
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder / MANIFEST} is damaged ({error}). Copy or save it again.") from error
+        raise InputError(f"{folder / MANIFEST} is damaged ({error}). Copy or save it again.") from error
     if newer:
-        raise ValueError(f"{folder} has format {manifest['format']}, and this release reads {FORMAT}: upgrade it.")
+        raise InputError(f"{folder} has format {manifest['format']}, and this release reads {FORMAT}: upgrade it.")
     return manifest
 
 
@@ -69,13 +70,13 @@ def _check_files(folder: Path, manifest: dict[str, Any], trusted: bool) -> None:
     parts, home = folder / manifest["parts"], (folder / MANIFEST).resolve().parent  # the Hub's cache links them all
     for path in () if trusted else (parts, *parts.rglob("*")):
         if not (path.resolve().is_relative_to(folder.resolve()) or path.resolve().parent == home):
-            raise ValueError(
+            raise InputError(
                 f"{path} is a link to outside the save. If you trust whoever made it, pass trust_code=True."
             )
     present = _files(parts)
     for name, checksum in manifest.get("checksums", {}).items():
         if name not in present or _checksum(parts / name) != checksum:
-            raise ValueError(f"{parts / name} is damaged or missing. Copy or save it again.")
+            raise InputError(f"{parts / name} is damaged or missing. Copy or save it again.")
 
 
 def write_saved(saved: Saved, folder: Path) -> None:
@@ -129,7 +130,7 @@ def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
         )
         has_data, stream, entry = manifest["data"], manifest["stream"], manifest["tokenizer"]
     except (LookupError, TypeError, FileNotFoundError) as error:
-        raise ValueError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
+        raise InputError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
     if entry:
         encoder = encoder_for(spec, read_tokenizer(entry, code), **options)
     saved = Saved(Plan(spec, heads, encoder), settings)

@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from ..base.errors import InputError, InputTypeError
 from ..base.user_functions import UserFunction, name_of
 from ..base.value_filters import ValueFilter
 from ..plan.spec import Spec
@@ -39,20 +40,20 @@ class CodeFiles:
         try:
             data = cloudpickle.dumps(value)
         except Exception as error:
-            raise TypeError(f"{name_of(value)} cannot be saved, because it cannot be pickled: {error}") from error
+            raise InputTypeError(f"{name_of(value)} cannot be saved, because it cannot be pickled: {error}") from error
         self.count += 1
         (self.parts / f"code-{self.count}.pkl").write_bytes(data)
         return {"name": name_of(value), "number": self.count, "python": _PYTHON}
 
     def read(self, entry: dict[str, Any]) -> Any:
         if not self.trusted:
-            raise ValueError(
+            raise InputError(
                 f"{self.parts.parent} holds Python code ({entry['name']}), and loading it runs that code. If you "
                 "trust whoever saved it, pass trust_code=True."
             )
         data = (self.parts / f"code-{int(entry['number'])}.pkl").read_bytes()
         if entry["python"] != _PYTHON and b"_make_function" in data:
-            raise ValueError(
+            raise InputError(
                 f"{entry['name']} was saved as Python {entry['python']} bytecode, which Python {_PYTHON} cannot run. "
                 f"Load it with Python {entry['python']}. A function imported from a module loads with any version."
             )

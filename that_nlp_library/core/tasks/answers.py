@@ -18,6 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ..base.arguments import positive
+from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..base.tables import strings_of
 from ..base.tally import SplitCounts
@@ -131,7 +132,7 @@ class Answers(Task):
         super().check(encoder)
         self.require_offsets(encoder)
         if encoder.strategy == "only_first":
-            raise ValueError("Answers cuts only the context, so leave truncation='only_first' out.")
+            raise InputError("Answers cuts only the context, so leave truncation='only_first' out.", "truncation")
 
     def new_heads(self, source: Source) -> tuple[Head, ...]:
         return (Head(self.answers, False, None, False, False),)
@@ -283,7 +284,7 @@ class Answers(Task):
             else getattr(logits, "predictions", logits)
         )
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ValueError("For Answers, logits is the pair (start_logits, end_logits), or a model's output.")
+            raise InputError("For Answers, logits is the pair (start_logits, end_logits), or a model's output.")
         (start_logits, examples), (end_logits, _) = (logits_by_row(side, rows, "right", None) for side in pair)
         ids, starts, ends = (
             Ragged.from_arrow(column_of(rows, name)) for name in ("input_ids", "token_starts", "token_ends")

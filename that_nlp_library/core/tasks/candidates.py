@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..base.errors import InputError
 from ..base.randomness import make_keys
 from ..base.row_names import PART_ROWS
 from ..base.tables import strings_of
@@ -101,7 +102,8 @@ class Candidates:
             raise ReadError(
                 f"{reason[0].upper()}{reason[1:]} in {self.describe(int(self.numbers[first]))} (counting from 0): "
                 f"{fix} "
-                "read_options={'on_bad_rows': 'skip'} leaves such rows out."
+                "read_options={'on_bad_rows': 'skip'} leaves such rows out.",
+                "on_bad_rows",
             )
         bad = {
             reason: self.places[[at for at in faults if faults[at][0] == reason]]
@@ -160,7 +162,7 @@ class Candidates:
                 return pa.array(names).take(pc.if_else(pc.less(column, 0), None, column))
             return column if column.type == kind else column.cast(kind)
         except pa.ArrowException as error:
-            raise ValueError(
+            raise InputError(
                 f"The column {name!r} of {self.source.name} holds {column.type} where {kind} is expected. "
                 "Texts and metadata must be single values; a stream whose types change needs `features`."
             ) from error

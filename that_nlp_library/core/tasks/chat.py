@@ -21,6 +21,7 @@ import pyarrow.compute as pc
 from datasets import Dataset, Features
 from numpy.typing import NDArray
 
+from ..base.errors import InputError, InputTypeError
 from ..base.ragged import Ragged, offsets_of, side_by_side
 from ..base.tables import strings_of
 from ..base.tally import SplitCounts
@@ -331,7 +332,7 @@ def _only_where(mask: NDArray[np.bool_], ids: list[int]) -> Ragged:
 
 def _require_template(tokenizer: Any, template: str | None) -> None:
     if not (template or tokenizer.chat_template):
-        raise ValueError(
+        raise InputError(
             f"{type(tokenizer).__name__} has no chat template. Use an instruction-tuned model's tokenizer, or pass "
             "chat_template= to the task."
         )
@@ -355,10 +356,10 @@ class Chat(_Writing):
 
     def __post_init__(self) -> None:
         if self.train_on not in ("assistant", "last", "all"):
-            raise ValueError(f"train_on must be 'assistant', 'last' or 'all', not {self.train_on!r}.")
+            raise InputError(f"train_on must be 'assistant', 'last' or 'all', not {self.train_on!r}.")
         if not isinstance(self.tools, str | None):
             if not all(isinstance(tool, Mapping) for tool in self.tools):
-                raise TypeError(
+                raise InputTypeError(
                     "tools is a column's name or a list of JSON schemas. transformers.utils.get_json_schema makes one."
                 )
             vars(self).update(tools=None, schemas=json.dumps(list(self.tools)))
@@ -450,7 +451,7 @@ class Completion(_Writing):
     def check(self, encoder: Encoder) -> None:
         super().check(encoder)
         if encoder.eos_id is None:
-            raise ValueError(
+            raise InputError(
                 f"Completion ends each row with EOS, and {type(encoder.tokenizer).__name__} has no eos_token."
             )
 

@@ -17,6 +17,7 @@ import pyarrow as pa
 from datasets import Dataset, Features, Value
 from numpy.typing import NDArray
 
+from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..base.tally import SplitCounts
 from ..base.user_functions import UserFunction
@@ -102,14 +103,16 @@ def _as_arrays(labels: Any, widths: dict[str, int], missing: float, name: str = 
     if pa.types.is_list(labels.type) or pa.types.is_large_list(labels.type):
         rows = Ragged.from_arrow(labels)
         if len(np.unique(rows.lengths)) > 1:
-            raise ValueError(
+            raise InputError(
                 "The rows' labels are lists of different lengths, so they make no batch. For a label on each token, "
                 "use a task."
             )
         vectors = rows.values.astype(np.float32).reshape(len(labels), -1)
         return np.where(np.isnan(vectors), np.float32(missing), vectors)
     if labels.type in (pa.string(), pa.large_string()):
-        raise ValueError("A column named label or labels holds text. Declare it in label_names, or rename it.")
+        raise InputError(
+            "A column named label or labels holds text. Declare it in label_names, or rename it.", "label_names"
+        )
     values = labels.to_numpy(zero_copy_only=False)
     return np.where(values < 0, IGNORED, values) if pa.types.is_integer(labels.type) else values.astype(np.float32)
 
@@ -139,9 +142,9 @@ class LabelledTexts(Task):
         specs = make_head_specs(*given, get("label_tfm_dict") or {}, get("label_sep"), get("sparse_labels", False))
         task = self.changed(head_specs=specs, partial_labels=bool(get("partial_labels")))
         for name in set(task.inputs) & set(task.label_columns):
-            raise ValueError(f"{name!r} cannot be both a text and a label.")
+            raise InputError(f"{name!r} cannot be both a text and a label.")
         if specs and "label" in task.inputs:
-            raise ValueError("The result has a column 'label' of its own; rename that column of the input.")
+            raise InputError("The result has a column 'label' of its own; rename that column of the input.")
         return task
 
     @property
@@ -186,11 +189,13 @@ class LabelledTexts(Task):
     def check(self, encoder: Encoder) -> None:
         super().check(encoder)
         if encoder.options.pack and self.head_specs:
-            raise ValueError(
-                f"pack={encoder.options.pack!r} joins rows, so they cannot have labels. Leave label_names out."
+            raise InputError(
+                f"pack={encoder.options.pack!r} joins rows, so they cannot have labels. Leave label_names out.",
+                "pack",
+                "label_names",
             )
         for name in set(encoder.names) & {*self.inputs, *self.label_columns}:
-            raise ValueError(f"The result has a column {name!r} of its own; rename that column of the input.")
+            raise InputError(f"The result has a column {name!r} of its own; rename that column of the input.")
 
     def _cells(self, rows: Candidates, index: int, missing: Any) -> list[Any]:
         spec = self.head_specs[index]
@@ -268,11 +273,11 @@ class LabelledTexts(Task):
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         heads = self.heads
         if not heads:
-            raise ValueError("There is nothing to decode: this controller has no label_names.")
+            raise InputError("There is nothing to decode: this controller has no label_names.", "label_names")
         if len(heads) == 1:
             logits = {heads[0].name: getattr(logits, "logits", getattr(logits, "predictions", logits))}
         if not isinstance(logits, Mapping) or any(head.name not in logits for head in heads):
-            raise ValueError(f"With several heads, logits is a dict with the keys {[head.name for head in heads]}.")
+            raise InputError(f"With several heads, logits is a dict with the keys {[head.name for head in heads]}.")
         scores = [as_numpy(logits[head.name]) for head in heads]
         if rows is not None or (encoder and self.changes_rows(encoder)):
             starts = example_starts(rows, len(scores[0]))[:-1]  # a text's logits are the mean of its windows'
@@ -298,7 +303,9 @@ class Classification(LabelledTexts):
     def check(self, encoder: Encoder) -> None:
         super().check(encoder)
         if encoder.options.stride is not None and self.pair and encoder.strategy == "longest_first":
-            raise ValueError("With a pair, stride needs truncation='only_first' or 'only_second': the text to window.")
+            raise InputError(
+                "With a pair, stride needs truncation='only_first' or 'only_second': the text to window.", "truncation"
+            )
 
     def changes_rows(self, encoder: Encoder) -> bool:
         return encoder.options.stride is not None
@@ -327,7 +334,7 @@ class Texts(LabelledTexts):
         *columns: str,  # the columns of text; metadata goes in front of the first
     ) -> None:
         if not columns or len(set(columns)) < len(columns) or not all(isinstance(name, str) for name in columns):
-            raise ValueError(
+            raise InputError(
                 f"Texts takes the names of different columns, as in Texts('query', 'positive'), not {columns}."
             )
         vars(self)["columns"] = columns

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base.arguments import is_collection, listed
+from ..base.errors import InputError
 from ..base.user_functions import UserFunction, by_column
 
 # %% ../../../nbs/core/tasks/head_specs.ipynb #8f2ec6a7
@@ -44,7 +45,10 @@ def _classes_by_head(predefined: Any, names: Sequence[str], classifying: list[st
     for owners in (names, classifying):
         if len(entries) == len(owners):
             return dict(zip(owners, entries, strict=True))
-    raise ValueError(f"class_names_predefined needs one list of classes (or None) for each of {list(names)}.")
+    raise InputError(
+        f"class_names_predefined needs one list of classes (or None) for each of {list(names)}.",
+        "class_names_predefined",
+    )
 
 
 _KINDS = {"classification", "regression", "multilabel"}
@@ -61,31 +65,43 @@ def make_head_specs(
     "One `HeadSpec` for each of `label_names`, or one for all of them if they are the flags of one multi-label head."
     names, kinds = listed(label_names), listed(sup_types) or ("classification" if sep is None else "multilabel",)
     if len(set(names)) < len(names):
-        raise ValueError(f"label_names lists a column twice: {list(names)}.")
+        raise InputError(f"label_names lists a column twice: {list(names)}.", "label_names")
     if sep is not None and not (isinstance(sep, str) and sep and "multilabel" in kinds):
-        raise ValueError(
+        raise InputError(
             "label_sep is the text between the classes of a cell, such as ',', with sup_types='multilabel'. It is "
-            f"{sep!r}."
+            f"{sep!r}.",
+            "label_sep",
+            "sup_types",
         )
     if kinds == ("multilabel",) and len(names) > 1 and sep is None:
         if transforms or (predefined is not None and listed(predefined) != names):
-            raise ValueError(
+            raise InputError(
                 "The classes of several multi-label columns are their names. Leave class_names_predefined and "
-                "label_tfm_dict out."
+                "label_tfm_dict out.",
+                "class_names_predefined",
+                "label_tfm_dict",
             )
         return (HeadSpec("label", classes=names, multilabel=True, flags=names, sparse=bool(sparse)),)
     kinds = kinds * len(names) if len(kinds) == 1 else kinds
     if len(kinds) != len(names) or not set(kinds) <= _KINDS:
-        raise ValueError(
+        raise InputError(
             f"sup_types must be 'classification', 'multilabel' or 'regression', or a list of those for {list(names)}, "
-            f"not {sup_types!r}."
+            f"not {sup_types!r}.",
+            "sup_types",
         )
     classifying = [name for name, kind in zip(names, kinds, strict=True) if kind != "regression"]
     classes = {name: listed(entry) for name, entry in _classes_by_head(predefined, names, classifying).items()}
     for name in transforms.keys() - set(names):
-        raise ValueError(f"label_tfm_dict names {name!r}, which is not among label_names {list(names)}.")
+        raise InputError(
+            f"label_tfm_dict names {name!r}, which is not among label_names {list(names)}.",
+            "label_tfm_dict",
+            "label_names",
+        )
     for name in {name for name in classes if classes[name]} - set(classifying):
-        raise ValueError(f"class_names_predefined has classes for {name!r}, which is no classification label.")
+        raise InputError(
+            f"class_names_predefined has classes for {name!r}, which is no classification label.",
+            "class_names_predefined",
+        )
     functions = dict(by_column("label transformation", transforms.items()))
     return tuple(
         HeadSpec(

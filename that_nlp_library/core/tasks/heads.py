@@ -16,6 +16,7 @@ from datasets import ClassLabel, Features, List, Value
 from numpy.typing import NDArray
 
 from ..base.columns import some
+from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..base.user_functions import RowFailure, excerpt
 from .head_specs import HeadSpec
@@ -48,7 +49,7 @@ def class_names_of(feature: Any) -> list[str] | None:
     return getattr(getattr(feature, "feature", feature), "names", None)
 
 # %% ../../../nbs/core/tasks/heads.ipynb #82671171
-class UnknownClass(ValueError):
+class UnknownClass(InputError):
     "A label that is none of the classes."
 
 
@@ -80,7 +81,7 @@ class Head:
         self.first_rows: dict[str, int] = {}  # where each class was found
         self._ids = {str(name): index for index, name in enumerate(self.classes)}
         if len(self._ids) < len(self.classes) or None in self.classes:
-            raise ValueError(f"The classes of {name!r} must be distinct and not empty: {some(classes or ())}.")
+            raise InputError(f"The classes of {name!r} must be distinct and not empty: {some(classes or ())}.")
 
     @classmethod
     def declared(cls, spec: HeadSpec, feature: Any, width: int | None = None) -> "Head":
@@ -121,20 +122,22 @@ class Head:
 
     def _encode(self, value: Any, names: list[str] | None) -> Any:
         if isinstance(value, Mapping):
-            raise ValueError(
+            raise InputError(
                 "an object is no label. If it maps classes to 0 and 1, pass sup_types='multilabel'; or pick a part "
-                "with label_tfm_dict"
+                "with label_tfm_dict",
+                "sup_types",
+                "label_tfm_dict",
             )
         if (value := tidy(value)) is None:
             return None
         if self.regression:
             if abs(number := float(value)) > float(np.finfo(np.float32).max):
-                raise ValueError("a target must be finite as a 32-bit float. Drop such rows with filters.between")
+                raise InputError("a target must be finite as a 32-bit float. Drop such rows with filters.between")
             return None if number != number else number
         several = isinstance(value, list)
         self.multi = several if self.multi is None else self.multi
         if several != self.multi:
-            raise ValueError("some rows hold a list of labels and others one label; make them all lists")
+            raise InputError("some rows hold a list of labels and others one label; make them all lists")
         if not several:
             return self.id_of(value, names)
         could_be_vector = (
@@ -143,7 +146,7 @@ class Head:
         if could_be_vector and all(item in (0, 1) for item in value):
             return [index for index, item in enumerate(value) if item]
         if self.vector:
-            raise ValueError(f"the first rows are vectors of {len(self.classes)} zeros and ones, and this is not")
+            raise InputError(f"the first rows are vectors of {len(self.classes)} zeros and ones, and this is not")
         return [index for index in dict.fromkeys(self.id_of(item, names) for item in value) if index is not None]
 
     def encode(self, values: list[Any], names: list[str] | None = None, unknown: list[Any] | None = None) -> pa.Array:
@@ -185,7 +188,7 @@ class Head:
     def merge(self, other: "Head") -> None:
         "Add what a copy has learned from one piece."
         if None not in (self.multi, other.multi) and self.multi != other.multi:
-            raise ValueError(f"Some rows hold a list of {self.name!r} and others one label; make them all lists.")
+            raise InputError(f"Some rows hold a list of {self.name!r} and others one label; make them all lists.")
         self.multi = other.multi if self.multi is None else self.multi
         for name in other.classes if self.open else ():
             self.id_of(name)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..base.errors import InputError
 from ..base.user_functions import excerpt
 from .candidates import parsed
 from .heads import tidy
@@ -61,8 +62,10 @@ def flagged(flags: Mapping[str, Any]) -> list[str] | None:
     values = {name: tidy(value) for name, value in flags.items()}
     for name, value in values.items():
         if value is not None and str(value).lower() not in _FLAGS:
-            raise ValueError(
+            raise InputError(
                 f"{name!r} is {excerpt(value, 60)}, and not 0 or 1. For scores, make a threshold with derive=; for one "
-                "head from each column, give sup_types as a list"
+                "head from each column, give sup_types as a list",
+                "derive",
+                "sup_types",
             )
     return None if None in values.values() else [name for name, value in values.items() if _FLAGS[str(value).lower()]]

@@ -16,6 +16,7 @@ import pyarrow as pa
 from datasets import Dataset
 from numpy.typing import NDArray
 
+from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..read.source import Source
 from .class_checks import twins
@@ -38,7 +39,7 @@ def logits_by_row(
     ):
         values = as_numpy(values)
         if values.shape[1:] != ((width,) if width else ()) or values.ndim == 0 or len(values) < length:
-            raise ValueError(
+            raise InputError(
                 f"Row {number} of rows= needs logits of the shape {(length, width) if width else (length,)}, not "
                 f"{values.shape}. "
                 "Pass the data set that the model saw, in its order."
@@ -119,7 +120,7 @@ class Tagging(Task):
         self, selected: Iterable[pa.Table], finished: Iterable[pa.Table] | None
     ) -> list[NDArray[np.float32] | None]:
         if finished is None:
-            raise ValueError("The weights of tags count tokens. Call process_and_tokenize(tokenizer) first.")
+            raise InputError("The weights of tags count tokens. Call process_and_tokenize(tokenizer) first.")
         labels = (Ragged.from_arrow(table["labels"]).values for table in finished)
         head = Head(self.heads[0].name, False, self.heads[0].classes, False, False)
         return class_weights([head], (pa.table({label_column(0): ids[ids >= 0]}) for ids in labels))

@@ -15,6 +15,7 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from ..base.columns import EXAMPLE
+from ..base.errors import InputError
 from .heads import Head, flat_ids, label_column
 
 # %% ../../../nbs/core/tasks/predictions.ipynb #74507807
@@ -47,22 +48,22 @@ def as_numpy(values: Any) -> NDArray[Any]:
 def example_starts(rows: Any, count: int) -> NDArray[np.int64]:
     "Where the windows of each source row start among `rows`, and where the last end. There are `count` logits."
     if not isinstance(rows, Dataset):
-        raise ValueError("decode needs rows=, the Dataset that the logits are for, as in decode(logits, rows=test).")
+        raise InputError("decode needs rows=, the Dataset that the logits are for, as in decode(logits, rows=test).")
     if len(rows) != count:
-        raise ValueError(
+        raise InputError(
             f"There are logits for {count:,} rows, but rows= has {len(rows):,}. Pass the data set that the model saw."
         )
     examples = column_of(rows, EXAMPLE).to_numpy() if EXAMPLE in rows.column_names else np.arange(count)
     starts = np.flatnonzero(np.diff(examples, prepend=-1))
     if len(np.unique(examples)) < len(starts):
-        raise ValueError("The windows of one example are not next to each other in rows=. Predict without shuffling.")
+        raise InputError("The windows of one example are not next to each other in rows=. Predict without shuffling.")
     return np.append(starts, count)
 
 
 def column_of(rows: Dataset, name: str) -> pa.Array:
     "One column of finished rows."
     if name not in rows.column_names:
-        raise ValueError(
+        raise InputError(
             f"rows= has no column {name!r}. Pass a split of main_ddict or a test set of this controller, whole."
         )
     return rows.select_columns(name).with_format("arrow")[:][name].combine_chunks()
@@ -74,7 +75,7 @@ def decode_head(head: Head, logits: Any, threshold: float) -> list[Any]:
     scores = scores.reshape(-1, 1) if head.regression and scores.ndim < 2 else np.atleast_2d(scores)
     width = 1 if head.regression else len(head.classes)
     if scores.shape[1:] != (width,):
-        raise ValueError(f"{head.name!r} needs logits of the shape (rows, {width}), not {scores.shape}.")
+        raise InputError(f"{head.name!r} needs logits of the shape (rows, {width}), not {scores.shape}.")
     if head.regression:
         return scores[:, 0].tolist()
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, Features, Value
 
+from ..base.errors import InputError
 from ..base.tables import strings_of
 from ..base.tally import LENGTHS, SplitCounts, Tally
 from .candidates import NO_LABEL, NO_TEXT, Candidates
@@ -27,14 +28,14 @@ def generated_ids(outputs: Any) -> list[list[int]]:
     rows = [row.tolist() if hasattr(row, "tolist") else row for row in outputs]
     rows = [rows] if rows and isinstance(rows[0], int) else rows
     if not all(isinstance(row, list | tuple) and all(isinstance(token, int) for token in row) for row in rows):
-        raise ValueError("For this task decode takes generated ids, one row for each input, and not logits.")
+        raise InputError("For this task decode takes generated ids, one row for each input, and not logits.")
     return [[token for token in row if token >= 0] for row in rows]
 
 
 def as_texts(ids: list[list[int]], encoder: Encoder | None) -> list[str]:
     "The text of each row of ids, without special tokens."
     if not isinstance(encoder, TransformersEncoder):
-        raise ValueError("There is no tokenizer to decode with. Call process_and_tokenize(tokenizer) first.")
+        raise InputError("There is no tokenizer to decode with. Call process_and_tokenize(tokenizer) first.")
     with encoder.private.own() as tokenizer:
         return [tokenizer.decode(row, skip_special_tokens=True) for row in ids]
 
@@ -79,7 +80,7 @@ class Seq2Seq(Task):
     def check(self, encoder: Encoder) -> None:
         super().check(encoder)
         if not isinstance(encoder, TransformersEncoder):
-            raise ValueError("Seq2Seq needs a transformers tokenizer, which knows how a target begins and ends.")
+            raise InputError("Seq2Seq needs a transformers tokenizer, which knows how a target begins and ends.")
 
     def _column(self, rows: Candidates, name: str, of_list: Callable[[Any], Any]) -> Any:
         is_list = pa.types.is_list(kind := rows.table[name].type) or pa.types.is_large_list(kind)

@@ -17,6 +17,7 @@ from datasets import Dataset, Features, List, Value
 from numpy.typing import NDArray
 
 from ..base.columns import some
+from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of
 from ..base.tables import strings_of
 from ..base.tally import SplitCounts
@@ -97,7 +98,7 @@ class Spans(Tagging):
 
     def __post_init__(self) -> None:
         if self.overlap not in ("error", "longest"):
-            raise ValueError(f"overlap must be 'error' or 'longest', not {self.overlap!r}.")
+            raise InputError(f"overlap must be 'error' or 'longest', not {self.overlap!r}.")
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
         task = self._declared(self.spans, arguments)
@@ -105,8 +106,9 @@ class Spans(Tagging):
         if "O" not in tags or not all(
             tag == "O" or (tag[:2] in ("B-", "I-") and {f"B{tag[1:]}", f"I{tag[1:]}"} <= set(tags)) for tag in tags
         ):
-            raise ValueError(
-                f"For Spans, class_names_predefined has 'O', and 'B-' and 'I-' before each label. It is {some(tags)}."
+            raise InputError(
+                f"For Spans, class_names_predefined has 'O', and 'B-' and 'I-' before each label. It is {some(tags)}.",
+                "class_names_predefined",
             )
         return task
 

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from ..base.arguments import is_collection, listed
 from ..base.columns import COPY, ROW
+from ..base.errors import DataWarning, InputError, InputTypeError
 from ..base.randomness import Keys, derive
 from ..base.tables import strings_of
 from ..base.tally import SplitCounts
@@ -215,7 +216,7 @@ class Task(ABC):
         "Raise if the task cannot work with this tokenizer and its options."
         asked = {"stride": encoder.options.stride is not None, f"pack={encoder.options.pack!r}": encoder.options.pack}
         for option in (option for option, used in asked.items() if used and option not in self.options):
-            raise ValueError(f"{type(self).__name__} cannot go with {option}. Leave it out.")
+            raise InputError(f"{type(self).__name__} cannot go with {option}. Leave it out.")
 
     def new_heads(self, source: Source) -> tuple[Head, ...]:
         "The heads before screening, for the train `source`."
@@ -250,7 +251,7 @@ class Task(ABC):
     def warn(self) -> None:
         "Warn of what looks wrong about the classes that were found."
         for doubt in (doubt for head in self.heads for doubt in head.doubts):
-            warnings.warn(doubt, stacklevel=2)
+            warnings.warn(doubt, DataWarning, stacklevel=2)
 
     def begin(self, selected: pa.Table) -> TextBatch:
         "The texts that the steps work on."
@@ -287,16 +288,16 @@ class Task(ABC):
         for name in (
             name for name in names.split() if listed(arguments.get(name)) not in ((), (False,)) and name not in allowed
         ):
-            raise ValueError(f"{type(self).__name__} has its own labels, so leave {name} out.")
+            raise InputError(f"{type(self).__name__} has its own labels, so leave {name} out.")
         if len(set(columns := [*self.inputs, *self.label_columns])) < len(columns) or not all(
             isinstance(name, str) for name in columns
         ):
-            raise ValueError(f"{type(self).__name__} takes the names of different columns, not {columns}.")
+            raise InputError(f"{type(self).__name__} takes the names of different columns, not {columns}.")
 
     def require_offsets(self, encoder: Encoder) -> None:
         "Refuse a tokenizer that cannot say where its tokens are."
         if not encoder.has_offsets:
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} needs a tokenizer that gives offsets, and {type(encoder.tokenizer).__name__} "
                 "does "
                 "not. Use one that is backed by the `tokenizers` library (is_fast)."
@@ -310,9 +311,9 @@ class Task(ABC):
             lists = several if first in several else ()  # beside a single text, a list is its multi-label
             return {name: list(value) if name in lists else [value] for name, value in content.items()}
         if len(self.inputs) > 1:
-            raise ValueError(f"This controller takes pairs. Pass a dict with the keys {self.inputs}.")
+            raise InputError(f"This controller takes pairs. Pass a dict with the keys {self.inputs}.")
         if isinstance(content, bytes):
-            raise TypeError("A text is a str, not bytes. Decode it first, as in content.decode().")
+            raise InputTypeError("A text is a str, not bytes. Decode it first, as in content.decode().")
         return {first: [None] if content is None else list(listed(content))}
 
     @abstractmethod

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from datasets import Dataset, Features, List, Value
 from numpy.typing import NDArray
 
+from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of
 from ..base.tally import SplitCounts
 from ..base.user_functions import RowFailure
@@ -111,7 +112,7 @@ class TokenTags(Tagging):
 
     def __post_init__(self) -> None:
         if self.subwords not in ("first", "all"):
-            raise ValueError(f"subwords must be 'first' or 'all', not {self.subwords!r}.")
+            raise InputError(f"subwords must be 'first' or 'all', not {self.subwords!r}.")
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
         return self._declared(self.tags, arguments)
@@ -135,7 +136,7 @@ class TokenTags(Tagging):
             )
             cells = array_of([value for value in values if isinstance(value, list | None)], name, rows.source.name)
         if not (pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type) or cells.null_count == len(cells)):
-            raise ValueError(
+            raise InputError(
                 f"The column {name!r} of {rows.source.name} holds {cells.type}, and TokenTags needs lists."
             )
         return pa.nulls(len(cells), pa.list_(pa.string())) if cells.null_count == len(cells) else cells

@@ -16,6 +16,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from ..base.errors import InputError, InputTypeError
 from ..base.randomness import Keys, derive, make_keys, uniform
 from ..base.user_functions import RowFailure, excerpt
 from .phrases import Phrases
@@ -26,14 +27,14 @@ from .words import Indices, Mask, Words, ranges
 def rate(name: str, value: Any) -> float:
     "`value`, if it is a number from 0 to 1."
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1 (0.1 is 10%), not {excerpt(value)}.")
+        raise InputError(f"{name} must be a number from 0 to 1 (0.1 is 10%), not {excerpt(value)}.")
     return float(value)
 
 
 def count(name: str, value: Any) -> int:
     "`value`, if it is a whole number of at least 1."
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {excerpt(value)}.")
+        raise InputError(f"{name} must be a whole number of at least 1, not {excerpt(value)}.")
     return int(value)
 
 
@@ -41,10 +42,10 @@ def strings(name: str, values: Any) -> list[str]:
     "`values` as a list, if it is a collection of strings that are not blank."
     if isinstance(values, str) or not isinstance(values, Collection):
         example = [values] if isinstance(values, str) else ["not"]
-        raise TypeError(f"{name} must be a list of strings, such as {example}, not {excerpt(values)}.")
+        raise InputTypeError(f"{name} must be a list of strings, such as {example}, not {excerpt(values)}.")
     for value in values:
         if not isinstance(value, str) or not value.strip():
-            raise ValueError(f"Each entry of {name} must be a string that is not blank, not {excerpt(value)}.")
+            raise InputError(f"Each entry of {name} must be a string that is not blank, not {excerpt(value)}.")
     return sorted(values) if isinstance(values, set | frozenset) else list(values)
 
 # %% ../../../nbs/core/text_steps/augmenter.ipynb #00042919
@@ -54,7 +55,7 @@ def call_alone(step: Step, text: Any, seed: int | None = None) -> Any:
     for position, item in enumerate(texts):
         if not isinstance(item, str):
             where = "" if item is text else f" at position {position}"
-            raise TypeError(f"{step.name} takes a str or a list of str, but got {excerpt(item)}{where}.")
+            raise InputTypeError(f"{step.name} takes a str or a list of str, but got {excerpt(item)}{where}.")
     checksums = np.array([zlib.crc32(item.encode(errors="surrogatepass")) for item in texts], np.uint64)
     keys = make_keys(fresh_seed() if seed is None else operator.index(seed), np.arange(len(texts)), checksums)
     results: list[str] = []

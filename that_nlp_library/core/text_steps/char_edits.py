@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import InputError, InputTypeError
 from ..base.randomness import Keys
 from ..base.unicode import Codes, normalize, to_codes
 from ..base.user_functions import excerpt
@@ -81,14 +82,16 @@ def neighbours(layout: Any) -> dict[str, str]:
     if isinstance(layout, list | tuple) and all(isinstance(row, str) for row in layout):
         layout = _touching(layout)
     if not isinstance(layout, Mapping):
-        raise TypeError(f"layout must be a list of rows, such as {list(QWERTY)}, or a dict, not {excerpt(layout)}.")
+        raise InputTypeError(
+            f"layout must be a list of rows, such as {list(QWERTY)}, or a dict, not {excerpt(layout)}."
+        )
     table = {}
     for key, near in layout.items():
         if not isinstance(near, Collection) or not all(isinstance(c, str) and len(c) == 1 for c in (key, *near)):
-            raise ValueError(f"layout must map one character to single characters, not {key!r} to {excerpt(near)}.")
+            raise InputError(f"layout must map one character to single characters, not {key!r} to {excerpt(near)}.")
         table[key] = "".join(sorted({char for char in near if char != key and not char.isspace()}))
     if not any(table.values()):
-        raise ValueError("layout has no key with a neighbour.")
+        raise InputError("layout has no key with a neighbour.")
     for key, near in list(table.items()):
         for recase in (str.upper, str.lower):
             if len(recase(key)) == 1:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import InputTypeError
 from ..base.randomness import uniform
 from ..base.user_functions import excerpt
 from .augmenter import Selection, count
@@ -29,7 +30,7 @@ class MaskFiller:
 
     def __init__(self, pipeline: Any, top_k: int, batch_size: int) -> None:
         if getattr(pipeline, "task", None) != "fill-mask":
-            raise TypeError(f"Pass transformers.pipeline('fill-mask', model=...), not {excerpt(pipeline)}.")
+            raise InputTypeError(f"Pass transformers.pipeline('fill-mask', model=...), not {excerpt(pipeline)}.")
         self.pipeline, self.top_k, self.batch_size = pipeline, count("top_k", top_k), count("batch_size", batch_size)
 
     def __call__(self, selection: Selection) -> list[str]:

@@ -21,6 +21,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ..base.errors import InputError, InputTypeError
 from ..base.randomness import Keys, derive
 from ..base.user_functions import RowFailure, UserFunction
 
@@ -71,7 +72,7 @@ class UserStep(Step):
         for position, result in enumerate(results):
             if not isinstance(result, str):
                 hint = "; wrap an nlpaug augmenter in nlp_aug_stochastic" if isinstance(result, list) else ""
-                cause = TypeError(f"it must return a str, not {type(result).__name__}{hint}")
+                cause = InputTypeError(f"it must return a str, not {type(result).__name__}{hint}")
                 raise RowFailure(self.name, position, texts[position]) from cause
         return results
 
@@ -179,7 +180,7 @@ def as_step(fn: Any, draws: bool = False) -> Step:
         if is_underthesea and not keywords and "normalize_text" in BUILTINS:
             return BUILTINS["normalize_text"]()
         if plain.__name__ in BUILTINS and getattr(plain, "__module__", "").startswith("that_nlp_library."):
-            raise TypeError(f"{plain.__name__} makes a step, so call it: {plain.__name__}(...).")
+            raise InputTypeError(f"{plain.__name__} makes a step, so call it: {plain.__name__}(...).")
     return UserStep(fn, draws)
 
 # %% ../../../nbs/core/text_steps/step.ipynb #f81743ba
@@ -205,7 +206,7 @@ def make_builtin(name: str, arguments: Mapping[str, Any]) -> Step:
     "The built-in step called `name`."
     if name not in BUILTINS:
         nearest = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, BUILTINS, 1))
-        raise ValueError(f"There is no built-in step {name!r}.{nearest} The steps are: {', '.join(sorted(BUILTINS))}.")
+        raise InputError(f"There is no built-in step {name!r}.{nearest} The steps are: {', '.join(sorted(BUILTINS))}.")
     return BUILTINS[name](**arguments)
 
 

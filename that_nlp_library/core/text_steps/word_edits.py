@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import InputError, InputTypeError
 from ..base.unicode import to_codes
 from ..base.user_functions import excerpt
 from .augmenter import Selection, below, sample, strings
@@ -109,16 +110,18 @@ class Replacements:
 
     def __init__(self, mapping: Any) -> None:
         if not isinstance(mapping, Mapping) or not mapping:
-            raise TypeError(f"mapping must be a dict such as {{'dress': ['gown', 'frock']}}, not {excerpt(mapping)}.")
+            raise InputTypeError(
+                f"mapping must be a dict such as {{'dress': ['gown', 'frock']}}, not {excerpt(mapping)}."
+            )
         options: dict[str, list[str]] = {}
         for key in sorted(strings("the keys of mapping", mapping)):
             values = strings(f"mapping[{key!r}]", [mapping[key]] if isinstance(mapping[key], str) else mapping[key])
             if not values:
-                raise ValueError(f"mapping[{key!r}] is empty: give it a replacement, or leave it out.")
+                raise InputError(f"mapping[{key!r}] is empty: give it a replacement, or leave it out.")
             options.setdefault(fold(key), []).extend(values)
         self.phrases, self.options = Phrases(options), list(options.values())
         if odd := [key for key in options if key not in self.phrases.places]:
-            raise ValueError(f"Keys of mapping must start and end with a letter or digit, and {odd[0]!r} does not.")
+            raise InputError(f"Keys of mapping must start and end with a letter or digit, and {odd[0]!r} does not.")
         self.counts = np.array([len(values) for values in self.options])
 
     def __call__(self, selection: Selection) -> list[str]:

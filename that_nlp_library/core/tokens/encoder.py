@@ -21,6 +21,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..base.errors import InputError, InputTypeError
 from ..base.ragged import Ragged
 from ..base.tally import SplitCounts, Tally
 from ..base.user_functions import RowFailure
@@ -47,25 +48,27 @@ class TokenOptions:
     def __post_init__(self) -> None:
         length = self.max_length
         if length is not None and not (isinstance(length, Integral) and (length > 0 or length == -1)):
-            raise ValueError(f"max_length must be positive, None (the model's limit) or -1 (no limit), not {length!r}.")
+            raise InputError(
+                f"max_length must be positive, None (the model's limit) or -1 (no limit), not {length!r}.", "max_length"
+            )
         if self.truncation not in (True, False, "do_not_truncate", *_STRATEGIES):
-            raise ValueError(f"truncation must be True, False or one of {_STRATEGIES}, not {self.truncation!r}.")
+            raise InputError(f"truncation must be True, False or one of {_STRATEGIES}, not {self.truncation!r}.")
         if self.padding not in (True, False, "do_not_pad", "longest", "max_length"):
-            raise ValueError(f"padding must be False or 'max_length', not {self.padding!r}.")
+            raise InputError(f"padding must be False or 'max_length', not {self.padding!r}.", "max_length")
         if self.pack not in (True, False, None, "whole"):
-            raise ValueError(f"pack must be False, True or 'whole', not {self.pack!r}.")
+            raise InputError(f"pack must be False, True or 'whole', not {self.pack!r}.")
         if self.stride is None:
             return
         if isinstance(self.stride, bool) or not isinstance(self.stride, Integral) or self.stride < 0:
-            raise ValueError(f"stride is the number of tokens by which windows overlap, not {self.stride!r}.")
+            raise InputError(f"stride is the number of tokens by which windows overlap, not {self.stride!r}.")
         if self.pack or self.truncation in (False, "do_not_truncate", "head_tail"):
             other = "pack" if self.pack else f"truncation={self.truncation!r}"
-            raise ValueError(f"stride makes windows of a long row, so it cannot go with {other}. Leave one out.")
+            raise InputError(f"stride makes windows of a long row, so it cannot go with {other}. Leave one out.")
 
 
 def no_pad_token() -> ValueError:
     "The error for rows that cannot be padded."
-    return ValueError(
+    return InputError(
         "Rows of different lengths need padding, but the tokenizer has no pad token. Give it one, as in "
         "`tokenizer.pad_token = tokenizer.eos_token` (for a Vocab, add '<pad>' to its specials)."
     )
@@ -93,11 +96,15 @@ class Encoder:
         self.side = "middle" if options.truncation == "head_tail" else tokenizer.truncation_side
         self.eos_id = getattr(tokenizer, "eos_token_id", None)
         if self.length is None and (options.pack or options.padding == "max_length" or options.stride is not None):
-            raise ValueError("pack, stride and padding='max_length' need a length: pass a positive max_length.")
+            raise InputError(
+                "pack, stride and padding='max_length' need a length: pass a positive max_length.", "max_length"
+            )
         if self.strategy == "only_second" and not pair:
-            raise ValueError("truncation='only_second' needs a second text: declare text_pair.")
+            raise InputError(
+                "truncation='only_second' needs a second text: declare text_pair.", "truncation", "text_pair"
+            )
         if options.add_eos and self.eos_id is None:
-            raise ValueError("add_eos=True needs a tokenizer that has an eos_token.")
+            raise InputError("add_eos=True needs a tokenizer that has an eos_token.", "add_eos")
         self.pads = options.padding == "max_length" and not options.pack
         if self.pads and tokenizer.pad_token_id is None:
             raise no_pad_token()
@@ -248,7 +255,9 @@ class TransformersEncoder(Encoder):
             self.model_limit = int(tokenizer.model_max_length) if stated else 512
         specials = tokenizer.num_special_tokens_to_add(pair)
         if self.limit is not None and self.limit <= specials:
-            raise ValueError(f"max_length={self.limit} leaves no room for text beside {specials} special tokens.")
+            raise InputError(
+                f"max_length={self.limit} leaves no room for text beside {specials} special tokens.", "max_length"
+            )
 
     @property
     def engine(self) -> Engine | None:
@@ -331,5 +340,5 @@ def make_encoder(tokenizer: Any, options: TokenOptions, pair: bool) -> Encoder:
     if hasattr(tokenizer, "encode_flat"):
         return WordEncoder(tokenizer, options, pair)
     if not hasattr(tokenizer, "model_input_names"):
-        raise TypeError(f"Pass a transformers tokenizer, its name or a Vocab, not a {type(tokenizer).__name__}.")
+        raise InputTypeError(f"Pass a transformers tokenizer, its name or a Vocab, not a {type(tokenizer).__name__}.")
     return TransformersEncoder(tokenizer, options, pair)

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..base.errors import InputError, InputTypeError
 from ..base.randomness import make_keys
 from ..base.user_functions import RowFailure, UserFunction
 
@@ -50,7 +51,7 @@ def as_splitter(splitter: Any) -> Splitter:
         if splitter is function or (isinstance(splitter, str) and splitter == name):
             return name
     if not callable(splitter):
-        raise ValueError(
+        raise InputError(
             f"A splitter is a function from a text to its tokens or one of {list(BUILTIN_SPLITTERS)}: {splitter!r}."
         )
     return UserFunction(splitter)
@@ -126,7 +127,7 @@ def _split_each(texts: Sequence[str], splitter: Splitter) -> Words:
         for position, row in enumerate(rows):
             rows[position] = list(row) if isinstance(row, Iterable) and not isinstance(row, str) else [None]
             if hasattr(row, "keys") or not all(issubclass(kind, str) for kind in set(map(type, rows[position]))):
-                cause = TypeError(f"a splitter must return a list of str, and this one returned {row!r:.100}")
+                cause = InputTypeError(f"a splitter must return a list of str, and this one returned {row!r:.100}")
                 raise RowFailure(splitter.name, position, texts[position]) from cause
     flat = list(chain.from_iterable(rows))
     numbers = {word: number for number, word in enumerate(dict.fromkeys(flat))}

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..base.errors import InputError, InputTypeError
 from ..base.user_functions import RowFailure
 from .splitters import as_splitter, find_in_arrow, split_batch
 
@@ -39,10 +40,10 @@ class WordTokenizer:
             "padding id": pad_token_id,
         }.items():
             if index is not None and not 0 <= index < len(self):
-                raise ValueError(f"The {name} is {index}, but a model needs one of the ids 0 to {len(self) - 1}.")
+                raise InputError(f"The {name} is {index}, but a model needs one of the ids 0 to {len(self) - 1}.")
         for name, side in {"padding_side": padding_side, "truncation_side": truncation_side}.items():
             if side not in ("left", "right"):
-                raise ValueError(f"{name} must be 'left' or 'right', not {side!r}.")
+                raise InputError(f"{name} must be 'left' or 'right', not {side!r}.")
         self.unk_token_id, self.pad_token_id = unk_token_id, pad_token_id
         self.padding_side, self.truncation_side = padding_side, truncation_side
 
@@ -71,7 +72,7 @@ class WordTokenizer:
     ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         "All ids in one array, and offsets into it: text `i` has `ids[offsets[i] : offsets[i + 1]]`."
         if isinstance(texts, str):
-            raise TypeError("Give a list of texts, even for one text.")
+            raise InputTypeError("Give a list of texts, even for one text.")
         texts = list(texts)
         unknown = -1 if self.unk_token_id is None else self.unk_token_id
         with suppress(TypeError, UnicodeEncodeError):  # a value that is no text, or that Arrow cannot hold
