@@ -12,12 +12,10 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from copy import copy
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
 from itertools import chain, islice, pairwise, repeat
-from numbers import Integral
 from typing import Any, cast
 
 import cloudpickle
@@ -31,13 +29,10 @@ from ..base.errors import DataWarning, InputError, InputTypeError
 from ..base.workers import settle_in_child, this_worker
 from .collate import Collator
 from .feeds import Feed, Order
+from .loader_state import END, LoaderStates, Place, is_count
 from .ordering import Deal
-from ..storage.identity import identity, identity_of_format_1
 
 # %% ../../../nbs/core/batches/loader.ipynb #d49ce3b8
-_END = 2**62  # the place after a pass in which ranks had different numbers of batches
-
-
 class Batches(IterableDataset[Any]):
     "One rank's batches."
 
@@ -69,7 +64,7 @@ class Batches(IterableDataset[Any]):
         waiting: deque[list[tuple[int, int]]] = deque()
 
         def own_rows() -> Iterator[pa.Table]:
-            tables = () if start >= _END else self.feed.ordered(order, start, mark)
+            tables = () if start >= END else self.feed.ordered(order, start, mark)
             for table, sizes in self.deal.hands(tables, self.feed.task_rows, *this_worker()):
                 waiting.append(sizes)
                 yield table
@@ -133,10 +128,6 @@ def _running_ranks() -> int:
     distributed = torch.distributed
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and int(value) >= 0
-
 # %% ../../../nbs/core/batches/loader.ipynb #ddaace08
 def rank_and_world(rank: int | None, world_size: int | None, drew_seed: bool) -> tuple[int, int]:
     "The checked rank and number of ranks. `drew_seed` says that the controller was given `seed=None`."
@@ -158,10 +149,7 @@ def rank_and_world(rank: int | None, world_size: int | None, drew_seed: bool) ->
 
 # %% ../../../nbs/core/batches/loader.ipynb #2c1de9cd
 @dataclass(eq=False)
-class _Place:
-    order: Order
-    seen: int = 0
-    mark: Bookmark = START
+class _Place(Place):
     ahead: int = 0  # rows that were handed out, but are not yet trained on
 
 
@@ -188,6 +176,7 @@ class TextDataLoader(DataLoader[Any]):
         self._batches, self._is_prepared, self._has_warned = batches, False, False
         self._made_alone = deal.world_size == _running_ranks() == 1
         self._own_group = deal.batch_size if group_by_length else 0
+        self._states = LoaderStates(feed, batches.shuffle, bool(group_by_length))
         self._rewind(0)
 
     @property
@@ -199,15 +188,6 @@ class TextDataLoader(DataLoader[Any]):
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, value: bool) -> None:
         self._is_prepared = value
-
-    @cached_property
-    def _data(self) -> str:
-        return self._batches.feed.digest()
-
-    @cached_property
-    def _identity(self) -> str:
-        stage = self._batches.feed.stage
-        return identity(stage.plan, stage.split, self._data)
 
     def _go_to(self, place: _Place, resuming: bool) -> None:
         self.epoch, self._place, self._resume_at = place.order.epoch, place, copy(place) if resuming else None
@@ -223,7 +203,7 @@ class TextDataLoader(DataLoader[Any]):
         epoch: int,  # from 0 up
     ) -> None:
         "Choose the order and augmentations of the next pass. A state just loaded for this epoch stays in force."
-        if not _is_count(epoch):
+        if not is_count(epoch):
             raise InputError(f"An epoch is a whole number from 0 up, not {epoch!r}.")
         is_unused = self._resume_at and self._resume_at.seen == self._place.seen
         if epoch != self.epoch or not (is_unused or (self._under_way and self._place.ahead)):
@@ -263,8 +243,7 @@ class TextDataLoader(DataLoader[Any]):
         ahead = _fetched_ahead() * deal.step_rows
         try:
             feed.get_ready(place.order)
-            if feed.can_change:
-                self._data  # noqa: B018 - the state is of the data as this pass found it
+            self._states.note_data()
             # torch's iterator costs as much as making a batch, so it is used only for what it adds.
             uses_torch = (self.num_workers or self.pin_memory) and not is_look
             batches = super().__iter__() if uses_torch else self._batches.at(place.order, first, place.mark)
@@ -278,7 +257,7 @@ class TextDataLoader(DataLoader[Any]):
                 yield from self._pass()
             elif place is self._under_way:
                 self._resume_at, self._has_ended = None, True
-                place.seen, place.ahead = place.seen if deal.even else _END, 0
+                place.seen, place.ahead = place.seen if deal.even else END, 0
         finally:
             if place is self._under_way:
                 self._under_way = None
@@ -295,54 +274,11 @@ class TextDataLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         "Where the epoch stands after the batches handed out so far, as JSON values. It is the same on every rank."
-        order, seen = self._place.order, self._place.seen - self._place.ahead
-        mark = START if seen >= _END else max(self._place.mark, self._batches.feed.bookmark(order, seen))
-        how = {"shuffle": order.shuffle, "length_group": order.group, "old_order": order.old}
-        return {
-            "format": 2,
-            "identity": self._identity,
-            **how,
-            "epoch": order.epoch,
-            "seen": seen,
-            "bookmark": list(mark),
-        }
+        return self._states.write(replace(self._place, seen=self._place.seen - self._place.ahead))
 
     def load_state_dict(
         self,
         state: Mapping[str, Any],  # what `state_dict` returned, on any rank of any world size
     ) -> None:
         "Make the next pass go on from `state`."
-        feed, place = self._batches.feed, _place_of(state)
-        is_old = state["format"] == 1
-        if state["identity"] != (
-            identity_of_format_1(feed.stage.plan, feed.stage.split, feed.digest(1)) if is_old else self._identity
-        ):
-            raise InputError(
-                "This state is from other data or another declaration. The rows, split, steps, seed and tokenizer "
-                "must be the same; to start the epoch afresh, call set_epoch instead."
-            )
-        if state["shuffle"] != self._batches.shuffle or bool(state["length_group"]) != bool(self._own_group):
-            raise InputError(
-                f"This state is from a loader with shuffle={state['shuffle']} and "
-                f"group_by_length={bool(state['length_group'])}; pass the same."
-            )
-        self._go_to(place, resuming=True)
-
-
-def _place_of(state: Any) -> _Place:
-    with suppress(KeyError, TypeError):
-        mark, old = list(state["bookmark"]), state["format"] == 1 or state["old_order"]
-        mark += [mark[0] * 16_384] if state["format"] == 1 and mark else []  # its windows all had that many rows
-        counts = [state["epoch"], state["seen"], state["length_group"], *mark]
-        if (
-            state["format"] in (1, 2)
-            and "identity" in state
-            and len(mark) == len(START)
-            and all(map(_is_count, counts))
-        ):
-            return _Place(
-                Order(state["epoch"], bool(state["shuffle"]), state["length_group"], bool(old)),
-                state["seen"],
-                Bookmark(*mark),
-            )
-    raise InputError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")
+        self._go_to(_Place(**vars(self._states.read(state))), resuming=True)
