@@ -2941,6 +2941,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'that_nlp_library/core/tasks/messages.py'),
                                                       'that_nlp_library.core.tasks.messages.conversation': ( 'core/tasks/messages.html#conversation',
                                                                                                              'that_nlp_library/core/tasks/messages.py')},
+            'that_nlp_library.core.tasks.model_needs': { 'that_nlp_library.core.tasks.model_needs.ModelNeeds': ( 'core/tasks/model_needs.html#modelneeds',
+                                                                                                                 'that_nlp_library/core/tasks/model_needs.py')},
             'that_nlp_library.core.tasks.multilabel': { 'that_nlp_library.core.tasks.multilabel._number_or_text': ( 'core/tasks/multilabel.html#_number_or_text',
                                                                                                                     'that_nlp_library/core/tasks/multilabel.py'),
                                                         'that_nlp_library.core.tasks.multilabel.as_list': ( 'core/tasks/multilabel.html#as_list',
