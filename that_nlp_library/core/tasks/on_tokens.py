@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..read.source import Source
-from .class_checks import twins
 from .head_specs import make_head_specs
 from .heads import Head, label_column
 from .predictions import as_numpy, class_weights, column_of, example_starts
@@ -104,7 +103,6 @@ class Tagging(Task):
 
     def close_head(self, index: int, head: Head, declared: bool, rows: int, where: Callable[[Any], str]) -> None:
         head.close(first="O")
-        head.doubts += twins(head)
 
     def check(self, encoder: Encoder) -> None:
         super().check(encoder)
