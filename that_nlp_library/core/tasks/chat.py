@@ -29,6 +29,7 @@ from ..base.user_functions import RowFailure, excerpt
 from .candidates import NO_LABEL, NO_TEXT, Candidates
 from .chat_mask import ChatRenderer, Rendered
 from .messages import BadConversation, Message, conversation
+from .model_needs import ModelNeeds
 from .predictions import column_of, example_starts
 from .seq2seq import as_texts, generated_ids
 from that_nlp_library.core.tasks.task import (
@@ -305,6 +306,9 @@ class _Writing(Task):
         fills = encoder.fills | {"labels": IGNORED}
         fills["input_ids"] = encoder.eos_id if fills["input_ids"] is None else fills["input_ids"]  # the mask hides it
         return BatchFormat(fills, encoder.tokenizer.padding_side if "labels" in columns else "left")
+
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        return ModelNeeds("CausalLM", self.chat_template)  # type: ignore[attr-defined]
 
     def token_labels(self, row: Mapping[str, Any]) -> list[str | None] | None:
         return [None if label < 0 else "trained" for label in row["labels"]] if "labels" in row else None

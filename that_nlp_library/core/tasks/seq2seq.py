@@ -18,6 +18,7 @@ from ..base.errors import InputError
 from ..base.tables import strings_of
 from ..base.tally import LENGTHS, SplitCounts, Tally
 from .candidates import NO_LABEL, NO_TEXT, Candidates
+from .model_needs import ModelNeeds
 from .task import HIDDEN, IGNORED, BatchFormat, Finished, Task, TextBatch, token_features
 from ..tokens.encoder import Encoder, TokenOptions, TransformersEncoder
 
@@ -131,6 +132,9 @@ class Seq2Seq(Task):
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         return BatchFormat(encoder.fills | {"labels": IGNORED}, encoder.tokenizer.padding_side)
+
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        return ModelNeeds("Seq2SeqLM")
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         return as_texts(generated_ids(logits), encoder)
