@@ -28,6 +28,7 @@ from .alignment import TracedBatch, located, trimmed, utf16_hint
 from .candidates import BAD_ROW, NO_LABEL, Candidates
 from .head_specs import HeadSpec
 from .heads import Head, label_column
+from .model_needs import ModelNeeds
 from .on_tokens import DELETED, LABEL_ADVICE, logits_by_row, raw_column, raw_values
 from .predictions import column_of
 from that_nlp_library.core.tasks.task import (
@@ -267,6 +268,9 @@ class Answers(Task):
             tuple(name for name in ("start_positions", "end_positions") if name in columns),
             _as_positions,
         )
+
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        return ModelNeeds("QuestionAnswering")
 
     def token_labels(self, row: Mapping[str, Any]) -> list[str | None] | None:
         places = range(len(row["input_ids"])) if "start_positions" in row else ()

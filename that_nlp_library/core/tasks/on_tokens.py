@@ -21,6 +21,7 @@ from ..base.ragged import Ragged
 from ..read.source import Source
 from .head_specs import make_head_specs
 from .heads import Head, label_column
+from .model_needs import ModelNeeds
 from .predictions import as_numpy, class_weights, column_of, example_starts
 from .task import IGNORED, BatchFormat, Task, skips_bad_rows
 from ..tokens.encoder import Encoder
@@ -113,6 +114,9 @@ class Tagging(Task):
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         return BatchFormat(encoder.fills | {"labels": IGNORED}, encoder.tokenizer.padding_side)
+
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        return ModelNeeds("TokenClassification")
 
     def class_weights(
         self, selected: Iterable[pa.Table], finished: Iterable[pa.Table] | None
