@@ -6,7 +6,7 @@
 __all__ = ['ROW', 'EXAMPLE', 'COPY', 'WantedColumns', 'some', 'require_columns']
 
 # %% ../../../nbs/core/base/columns.ipynb #d7cb1e3f
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class WantedColumns(NamedTuple):
     empty_rows: bool = False  # keep a row of empty cells
     verbatim: Sequence[str] = ()  # texts or lists of texts, but never numbers
     lines_are_cells: bool = False  # a line of plain text may be a number, as a cell of a CSV may
+    opener: Callable[..., Any] | None = None  # stands in for `open_source`, to read the layouts that a task knows
 
 # %% ../../../nbs/core/base/columns.ipynb #67319284
 def some(values: Iterable[Any], most: int = 12) -> str:

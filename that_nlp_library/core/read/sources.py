@@ -35,6 +35,8 @@ def standard_split(name: Any) -> str | None:
 
 def open_source(inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
     "The source of one split. A mapping is taken as a dict of columns."
+    if wanted.opener and not isinstance(inp, Mix):
+        return wanted.opener(inp, wanted._replace(opener=None), options)
     if isinstance(inp, Input):
         return inp.open(wanted, options)
     if isinstance(inp, Dataset) and inp.format["type"] == "custom":  # `with_transform`, applied once
