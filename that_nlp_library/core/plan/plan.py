@@ -54,8 +54,13 @@ class Plan:
         return BatchFormat(dict(fills), constants={"use_cache": False})
 
 
-def encoder_for(spec: Spec, tokenizer: Any, **options: Any) -> Encoder:
-    "The encoder for a tokenizer and the `TokenOptions` given, if the task can work with them."
-    encoder = make_encoder(tokenizer, TokenOptions(**options), spec.task.pair)
+def encoder_for(spec: Spec, tokenizer: Any, stride: int | bool | None = None, **options: Any) -> Encoder:
+    "The encoder for a tokenizer and its `TokenOptions`. A `stride` of None is the task's default, and False is none."
+    encoder = make_encoder(
+        tokenizer, TokenOptions(stride=None if stride is False else stride, **options), spec.task.pair
+    )
+    if stride is None and "windows by default" in spec.task.options and encoder.limit:
+        if encoder.options.truncation is True and not encoder.options.pack:
+            encoder.options = replace(encoder.options, stride=encoder.limit // 4)
     spec.task.check(encoder)
     return encoder

@@ -16,7 +16,7 @@ from typing import Any
 
 from .file_paths import format_of
 from .input_file import Block, InputFile, Reader, line_place
-from .json_documents import rows_of_document
+from .json_documents import rows_of_document, rows_of_item
 from .read_options import BadRows, ReadError
 from .table_header import fold, match_columns
 
@@ -59,9 +59,9 @@ def _line_rows(file: InputFile, bad_rows: BadRows, start: int = 0, stop: int | N
                     row = None
                     fault = f"this is not JSON ({getattr(error, 'msg', error)}). "
                     fault += "Write one object on each line, or one array of objects."
-                if isinstance(row, dict):
-                    rows.append(row)
-                    numbers.append(number)
+                if (found := rows_of_item(row, file)) is not None:
+                    rows += found
+                    numbers += [number] * len(found)
                 else:
                     bad_rows.report("not a JSON object", partial(message, number, fault))
             yield rows, partial(place, numbers), offset + len(data) if file.can_seek else None
@@ -103,9 +103,9 @@ def _array_rows(file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
                     break
                 if (end - start) * 4 > limit and len(text[start:end].encode()) > limit:
                     raise file.too_long(place(item, start_line))
-                if isinstance(row, dict):
-                    rows.append(row)
-                    places.append(place(item, start_line))
+                if (found := rows_of_item(row, file)) is not None:
+                    rows += found
+                    places += [place(item, start_line)] * len(found)
                 else:
                     bad_rows.report("not a JSON object", partial(message, item, start_line, _NOT_AN_OBJECT))
                 position, line, item = end, start_line + text.count("\n", start, end), item + 1
@@ -145,11 +145,17 @@ def _document(file: InputFile) -> dict[str, Any] | None:
 
 def _listed_rows(items: list[Any], file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
     for first in range(0, len(items), 1024):
-        rows = {f"item {number}": row for number, row in enumerate(items[first : first + 1024], first + 1)}
-        for place in [place for place, row in rows.items() if not isinstance(row, dict)]:
-            bad_rows.report("not a JSON object", partial("{}, {}: {}".format, file.name, place, _NOT_AN_OBJECT))
-            del rows[place]
-        yield list(rows.values()), list(rows).__getitem__, None
+        rows: list[dict[str, Any]] = []
+        places: list[str] = []
+        for number, item in enumerate(items[first : first + 1024], first + 1):
+            if (found := rows_of_item(item, file)) is not None:
+                rows += found
+                places += [f"item {number}"] * len(found)
+            else:
+                bad_rows.report(
+                    "not a JSON object", partial("{}, item {}: {}".format, file.name, number, _NOT_AN_OBJECT)
+                )
+        yield rows, places.__getitem__, None
 
 # %% ../../../nbs/core/read/json_reader.ipynb #88ccb0c7
 class JsonReader(Reader):
