@@ -122,7 +122,7 @@ class Seq2Seq(Task):
         if isinstance(encoder, TransformersEncoder):
             columns |= encoder.encode([[self.prefix + text for text in batch.columns[0]]], counts)[0]
             for column in targets:
-                writer, seen = encoder.for_targets(self.max_target_length), Tally()
+                writer, seen = encoder.for_targets(self.max_target_length or encoder.limit), Tally()
                 columns["labels"] = writer.encode([strings_of(column)], seen.of(""))[0]["input_ids"]
                 counts.note(
                     CUT_TARGETS,

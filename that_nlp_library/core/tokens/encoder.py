@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -44,6 +44,8 @@ class TokenOptions:
     pack: bool | str = False
     stride: int | None = None
     add_eos: bool = False
+    lossless_packs: bool = False  # False in a save of format 2 or older, whose packs leave out what does not fit
+    date: str | None = field(default=None, compare=False)  # for a chat template that writes one, as in 2026-03-01
 
     def __post_init__(self) -> None:
         length = self.max_length
@@ -51,8 +53,11 @@ class TokenOptions:
             raise InputError(
                 f"max_length must be positive, None (the model's limit) or -1 (no limit), not {length!r}.", "max_length"
             )
-        if self.truncation not in (True, False, "do_not_truncate", *_STRATEGIES):
-            raise InputError(f"truncation must be True, False or one of {_STRATEGIES}, not {self.truncation!r}.")
+        if self.truncation not in (True, False, "do_not_truncate", "drop", *_STRATEGIES):
+            raise InputError(
+                f"truncation must be True, False, 'drop' or one of {_STRATEGIES}, not {self.truncation!r}.",
+                "truncation",
+            )
         if self.padding not in (True, False, "do_not_pad", "longest", "max_length"):
             raise InputError(f"padding must be False or 'max_length', not {self.padding!r}.", "max_length")
         if self.pack not in (True, False, None, "whole"):
@@ -61,7 +66,7 @@ class TokenOptions:
             return
         if isinstance(self.stride, bool) or not isinstance(self.stride, Integral) or self.stride < 0:
             raise InputError(f"stride is the number of tokens by which windows overlap, not {self.stride!r}.")
-        if self.pack or self.truncation in (False, "do_not_truncate", "head_tail"):
+        if self.pack or self.truncation in (False, "do_not_truncate", "head_tail", "drop"):
             other = "pack" if self.pack else f"truncation={self.truncation!r}"
             raise InputError(f"stride makes windows of a long row, so it cannot go with {other}. Leave one out.")
 
@@ -92,6 +97,7 @@ class Encoder:
         self.length = int(length) if 0 < length < 10**9 else None  # transformers writes "no limit" as 1e30
         truncates = options.pack == "whole" or not (options.pack or options.truncation in (False, "do_not_truncate"))
         self.limit = self.length if truncates else None
+        self.drops = options.truncation == "drop" and self.length is not None  # whether long rows are left out
         self.strategy = str(options.truncation) if options.truncation in _STRATEGIES[:3] else "longest_first"
         self.side = "middle" if options.truncation == "head_tail" else tokenizer.truncation_side
         self.eos_id = getattr(tokenizer, "eos_token_id", None)
@@ -137,6 +143,14 @@ class Encoder:
     def _template(self) -> Template:
         return Template.bare(self.pair)
 
+    def uncut(self) -> "Encoder":
+        "A copy that leaves every row at its full length."
+        encoder = copy(self)
+        encoder.template = self.template
+        encoder.limit = None
+        encoder.model_limit = None
+        return encoder
+
     def _shared_room(self, first: NDArray[Any], second: NDArray[Any], room: int, strategy: str) -> list[Any]:
         return shared_room(first, second, room, strategy)
 
@@ -154,7 +168,7 @@ class Encoder:
         )
         unknown = getattr(self.tokenizer, "unk_token_id", None)
         counts.measure(lengths, sum(int(np.count_nonzero(ids.values == unknown)) for ids in bare))
-        if self.options.pack == "whole":
+        if self.options.pack == "whole" and self.limit:
             counts.note(CUT_TO_PACK, np.count_nonzero(lengths > self.limit))
         if self.model_limit:
             counts.note(
@@ -268,9 +282,9 @@ class TransformersEncoder(Encoder):
         return self.private.engine_note
 
     def for_targets(self, max_length: int | None) -> "TransformersEncoder":
-        "An encoder of the same tokenizer that gives what `text_target` does."
+        "An encoder of the same tokenizer that gives what `text_target` does, cut at `max_length` if there is one."
         if max_length not in self._for_targets:
-            encoder, options = copy(self), TokenOptions(max_length or self.limit or -1, add_eos=self.options.add_eos)
+            encoder, options = copy(self), TokenOptions(max_length or -1, add_eos=self.options.add_eos)
             vars(encoder).pop("template", None)
             Encoder.__init__(encoder, self.tokenizer, options, pair=False)
             encoder.target, encoder.names, encoder.model_limit, encoder._for_targets = True, ["input_ids"], None, {}
@@ -285,6 +299,11 @@ class TransformersEncoder(Encoder):
         self.private.warm()
 
     def tokens(self, texts: list[str], offsets: bool = False) -> Tokens:
+        if self.target and texts and not self.private.is_plain:  # Marian has a second model for its targets
+            with self.private.own() as own:
+                return Tokens(
+                    Ragged.from_lists(own(text_target=texts, add_special_tokens=False, verbose=False).input_ids)
+                )
         try:
             return self.private.tokens(texts, offsets)
         except Exception as error:

@@ -77,7 +77,8 @@ class Template:
         seen = {name: rows[0] for name, rows in tokenizer(**texts, return_token_type_ids=True).items()}
         # Not every tokenizer's own mask of special tokens is right, so the texts are looked for.
         ids, sides, at = seen["input_ids"], list[int | None]([None] * len(seen["input_ids"])), 0
-        for side, text in enumerate(tokenizer(["a", "b"][: 1 + pair], add_special_tokens=False)["input_ids"]):
+        bare = {"text_target" if target else "text": ["a", "b"][: 1 + pair]}
+        for side, text in enumerate(tokenizer(**bare, add_special_tokens=False)["input_ids"]):
             at = next((start for start in range(at, len(ids)) if ids[start : start + len(text)] == text), at)
             sides[at : at + len(text)], at = [side] * len(text), at + len(text)
         runs = groupby(
@@ -95,9 +96,9 @@ class Template:
         return [token for _, _, ids in self.parts for token in ids]
 
     def ending_in(self, token: int) -> "Template":
-        "With `token` as the last one."
+        "With `token` after the last text, unless it is there. mBART has it before its language code."
         _, kind, last = self.parts[-1]
-        return self if last[-1:] == [token] else Template((*self.parts, (None, kind, [token])))
+        return self if token in last else Template((*self.parts, (None, kind, [token])))
 
     def fill(self, texts: list[Ragged], around: int | None = None) -> Ragged:
         "The rows of `texts` among their special ids or, in the place of each, `around`."
