@@ -26,6 +26,7 @@ from .candidates import NO_LABEL, Candidates
 from .class_checks import class_doubts
 from .head_specs import HeadSpec, make_head_specs
 from .heads import Head, LabelColumns, class_names_of, label_column, multi_hot, tidy
+from .model_needs import ModelNeeds
 from .multilabel import as_list, flagged, vector_width
 from .predictions import as_numpy, decode_head, example_starts
 from that_nlp_library.core.tasks.task import (
@@ -274,8 +275,9 @@ class LabelledTexts(Task):
         heads = self.heads
         if not heads:
             raise InputError("There is nothing to decode: this controller has no label_names.", "label_names")
+        logits = getattr(logits, "logits", getattr(logits, "predictions", logits))
         if len(heads) == 1:
-            logits = {heads[0].name: getattr(logits, "logits", getattr(logits, "predictions", logits))}
+            logits = {heads[0].name: logits}
         if not isinstance(logits, Mapping) or any(head.name not in logits for head in heads):
             raise InputError(f"With several heads, logits is a dict with the keys {[head.name for head in heads]}.")
         scores = [as_numpy(logits[head.name]) for head in heads]
@@ -359,6 +361,9 @@ class Texts(LabelledTexts):
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         return replace(super().batch_format(encoder, columns), fills=self._for_each_text(encoder.fills))
+
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        return ModelNeeds("TextEncoding")
 
     def sequences(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
         return {column: row[f"{column}_input_ids"] for column in self.columns}

@@ -32,6 +32,7 @@ from ..read.source import Source
 from .candidates import Candidates
 from .head_specs import HeadSpec
 from .heads import Head, label_column
+from .model_needs import ModelNeeds
 from .predictions import class_weights
 from ..tokens.encoder import BEYOND_THE_MODEL, CUT_TO_PACK, Encoder
 
@@ -281,6 +282,10 @@ class Task(ABC):
     @abstractmethod
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         "How finished rows that have `columns` are batched."
+
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        "The model that takes these batches."
+        return ModelNeeds("SequenceClassification" if self.head_specs else "CausalLM")
 
     def without_heads(self, arguments: Mapping[str, Any], *allowed: str) -> None:
         "Refuse a controller's arguments about labels, but for those `allowed`."
