@@ -92,6 +92,7 @@ class Spec:
             task.nested_columns,
             everything,
             verbatim=task.verbatim_columns,
+            opener=task.open,
         )
 
 # %% ../../../nbs/core/plan/spec.ipynb #c9376f55

@@ -132,6 +132,8 @@ def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
     except (LookupError, TypeError, FileNotFoundError) as error:
         raise InputError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
     if entry:
+        if options.get("stride") is None:  # stored options are final, so no default may fill them in
+            options["stride"] = False
         encoder = encoder_for(spec, read_tokenizer(entry, code), **options)
     saved = Saved(Plan(spec, heads, encoder), settings)
     if data:

@@ -36,6 +36,7 @@ from that_nlp_library.core.tasks.task import (
     Finished,
     Task,
     TextBatch,
+    in_first_windows,
     taken,
     token_features,
 )
@@ -324,7 +325,9 @@ class Classification(LabelledTexts):
                 for at in (ids.offsets[:-1], ids.offsets[1:] - 1)
             ]
             counts.note(_UNSEPARATED, encoder.eos_id is not None and np.count_nonzero(~edges[0] & ~edges[1]))
-        return Finished(taken(columns, rows) | tokens, rows)
+        windowed = self.inputs[encoder.strategy == "only_second"]
+        texts = in_first_windows({windowed: columns.pop(windowed)}, rows)
+        return Finished(taken(columns, rows) | texts | tokens, rows)
 
 # %% ../../../nbs/core/tasks/classification.ipynb #21c33690
 @dataclass(frozen=True, init=False)

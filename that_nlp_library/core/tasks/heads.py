@@ -6,6 +6,7 @@
 __all__ = ['tidy', 'label_column', 'class_names_of', 'UnknownClass', 'flat_ids', 'Head', 'look_up', 'multi_hot', 'LabelColumns']
 
 # %% ../../../nbs/core/tasks/heads.ipynb #ec2125b4
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -70,12 +71,14 @@ class Head:
         indexed: bool,
         vector: bool = False,
         doubts: Sequence[str] = (),
+        facts: Mapping[str, int] | None = None,
     ) -> None:
         self.name, self.regression = name, regression
         self.multi = multi  # whether a row has a list of classes; None until a label is seen
         self.indexed = indexed  # whether the source column is a ClassLabel
         self.vector = vector  # whether its lists are multi-hot vectors
         self.doubts = list(doubts)  # what looks wrong about its classes
+        self.facts = Counter(facts)  # what `decode` must know of train, each the largest value that a row has
         self.open = classes is None and not regression
         self.classes = [tidy(name) for name in classes or ()]
         self.first_rows: dict[str, int] = {}  # where each class was found
@@ -98,7 +101,7 @@ class Head:
     def to_json(self) -> dict[str, Any]:
         return {
             key: getattr(self, key) for key in ("name", "regression", "classes", "multi", "indexed", "vector", "doubts")
-        }
+        } | ({"facts": dict(self.facts)} if self.facts else {})
 
     def knows(self, name: Any) -> bool:
         "Whether `name` is one of its classes."
@@ -190,6 +193,7 @@ class Head:
         if None not in (self.multi, other.multi) and self.multi != other.multi:
             raise InputError(f"Some rows hold a list of {self.name!r} and others one label; make them all lists.")
         self.multi = other.multi if self.multi is None else self.multi
+        self.facts |= other.facts
         for name in other.classes if self.open else ():
             self.id_of(name)
 
