@@ -127,7 +127,8 @@ class TableFeed(Feed):
     def digest(self, format: int = 2) -> str:
         # A user's augmentation may give other ids in a new process; the rows are still the same, but blocks are not.
         table = self.selected
-        if table is None or self.stage.regroups:
+        is_dated = self.stage.encoder and self.stage.encoder.options.date  # then tomorrow's ids differ from today's
+        if table is None or (self.stage.regroups and not is_dated):
             wanted = self.stage.plan.batch_format(self.columns).columns
             table = self.table.select([name for name in self.columns if name in wanted])
             table = table.rename_columns({"labels": "label"}) if "labels" in table.column_names else table

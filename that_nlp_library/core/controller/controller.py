@@ -204,6 +204,15 @@ class Controller:
 
         return Collator(self._plan)
 
+    def check_model(
+        self,
+        model: Any,  # a transformers model, loaded as it will be trained
+    ) -> None:
+        "Raise if `model` would train wrongly: on packs that leak, ids or rows too large for it, or other classes."
+        from that_nlp_library.core.batches.model_check import check_model
+
+        check_model(model, self._rows.plan, self._rows.rows_at_hand())
+
     def dataloader(
         self,
         split: Any = "train",  # "train", "validation" or "test", or what `prepare_test_dataset` returned

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -104,6 +105,14 @@ class Rows(ABC):
         "The finished rows of `split` in epoch 0."
         feed = self.feed(split)
         yield from feed.finished(rechunk(feed.ordered(Order()), feed.task_rows, 1), 0)
+
+    def rows_at_hand(self) -> Iterator[pa.Table]:
+        "The finished rows that cost little to look at: all that are stored, and the first of a train stream."
+        for split in self.ddict or ():
+            if isinstance(self.ddict[split], Dataset):
+                yield from self.ddict[split].with_format("arrow").iter(BLOCK_ROWS)
+            elif split == "train":
+                yield from islice(self.finished(split), 1)
 
     def train_texts(self) -> Iterator[list[str]]:
         "The train texts after metadata and transformations, each once."

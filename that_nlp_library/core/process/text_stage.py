@@ -26,7 +26,8 @@ from ..base.tally import ENGINE, PACKED_TOKENS, PACKS, WINDOWS, Tally
 from ..base.user_functions import naming_rows
 from ..base.workers import ordered_map
 from ..plan.plan import Plan
-from .packing import WHOLE_PACKS, pack_blocks, pack_whole
+from .long_rows import finished_rows
+from .packing import WHOLE_PACKS, packed
 from ..tasks.task import TextBatch, is_hidden
 from ..text_steps.step import Step, protecting
 
@@ -48,7 +49,7 @@ class TextStage:
         ]
         self.augments, self.in_process = bool(augmentations), any(step.in_process for _, step in self.steps)
         self.packs = bool(encoder and encoder.options.pack)
-        self.changes_rows = bool(encoder and task.changes_rows(encoder))
+        self.changes_rows = bool(encoder and (encoder.drops or task.changes_rows(encoder)))
         # A separator that is a special token, or looks like one, must reach the tokenizer whole.
         specials = [*getattr(encoder and encoder.tokenizer, "all_special_tokens", ())]
         self._protected = specials + (
@@ -132,7 +133,7 @@ class TextStage:
             batch = self.task.begin(table)
             for name in islice(self.trace(batch), 1, None):
                 tally.record(self.split, name, size, size)
-            made, rows = self.task.finish(batch, self.encoder, tally.of(self.split))
+            made, rows = finished_rows(self.task, batch, self.encoder, tally.of(self.split))
         _, schema = self.layout(table.schema)
         if self.changes_rows:
             made[EXAMPLE] = pa.array(np.arange(size) if rows is None else rows, pa.int64())
@@ -173,9 +174,8 @@ class TextStage:
             yield from finished
             return
         encoder, schema = self.plan.tokenizing, self.result_features(pa.schema([])).arrow_schema
-        counts, length = (tally or Tally()).of(self.split), encoder.length or 0
-        whole = encoder.options.pack == "whole"
-        for table in pack_whole(finished, length) if whole else pack_blocks(finished, schema, length):
+        counts = (tally or Tally()).of(self.split)
+        for table in packed(finished, encoder):
             counts.note(PACKS, len(table))
             counts.note(PACKED_TOKENS, pc.sum(pc.list_value_length(table["input_ids"])).as_py())
             yield table.cast(schema)

@@ -67,6 +67,7 @@ def count_warnings(task: Task, tally: Tally) -> dict[str, str]:
 
 def warn_of_counts(task: Task, tally: Tally, said: set[str] | None = None) -> None:
     "Give the warnings whose subject is not yet in `said`."
+    task.check_counts(tally.noted())
     said = set() if said is None else said
     for subject, message in count_warnings(task, tally).items():
         if subject not in said:

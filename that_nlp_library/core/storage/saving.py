@@ -134,7 +134,7 @@ def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
     if entry:
         if options.get("stride") is None:  # stored options are final, so no default may fill them in
             options["stride"] = False
-        encoder = encoder_for(spec, read_tokenizer(entry, code), **options)
+        encoder = encoder_for(spec, read_tokenizer(entry, code), **{"lossless_packs": False, "date": None} | options)
     saved = Saved(Plan(spec, heads, encoder), settings)
     if data:
         saved.run, saved.stream = read_run(code.parts / "data", validate=True) if has_data else None, stream

@@ -44,7 +44,7 @@ from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/tasks/classification.ipynb #540c2839
 _LABEL = -2  # a salt
-_UNSEPARATED, _REPEATED = "texts packed with nothing between them", "label lists that repeat a class again and again"
+_REPEATED = "label lists that repeat a class again and again"
 
 
 def _transformed(rows: Candidates, spec: HeadSpec, index: int, missing: Any) -> list[Any]:
@@ -129,7 +129,6 @@ class LabelledTexts(Task):
 
     advice: ClassVar[Mapping[str, str]] = {
         **Task.advice,
-        _UNSEPARATED: "Pass add_eos=True to end each with EOS.",
         _REPEATED: "A list is read as a set of classes. For a tag on each word, use task=TokenTags; for multi-hot "
         "vectors, give class_names_predefined.",
     }
@@ -318,13 +317,6 @@ class Classification(LabelledTexts):
         if encoder is None:
             return Finished(columns)
         tokens, rows = encoder.encode(batch.columns, counts)
-        if encoder.options.pack is True and not encoder.template.special_ids:
-            ids = Ragged.from_arrow(tokens["input_ids"])
-            edges = [
-                np.isin(ids.values[at[ids.lengths > 0]], getattr(encoder.tokenizer, "all_special_ids", []))
-                for at in (ids.offsets[:-1], ids.offsets[1:] - 1)
-            ]
-            counts.note(_UNSEPARATED, encoder.eos_id is not None and np.count_nonzero(~edges[0] & ~edges[1]))
         windowed = self.inputs[encoder.strategy == "only_second"]
         texts = in_first_windows({windowed: columns.pop(windowed)}, rows)
         return Finished(taken(columns, rows) | texts | tokens, rows)

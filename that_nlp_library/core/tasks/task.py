@@ -267,6 +267,10 @@ class Task(ABC):
         for doubt in (doubt for head in self.heads for doubt in head.doubts):
             warnings.warn(doubt, DataWarning, stacklevel=2)
 
+    def check_counts(self, noted: Mapping[str, int]) -> None:
+        "Raise if the counts of a pass over the rows show that they are unfit for training."
+        return
+
     def begin(self, selected: pa.Table) -> TextBatch:
         "The texts that the steps work on."
         return TextBatch.of(selected, self.texts(selected))
