@@ -183,8 +183,9 @@ def test_a_tsv_with_bare_quotes(save, cells):
 
 def test_a_tsv_that_reads_both_ways_says_so(save):
     path = save('text\tstars\n"Soft\t1\nwarm"\t2\n', "a.tsv")
-    with pytest.warns(UserWarning, match="quoting="):
-        assert texts(path) == ['"Soft', 'warm"']
+    with pytest.raises(ValueError, match=r"Soft.*quoting="):
+        texts(path)
+    assert texts(path, quoting=False) == ['"Soft', 'warm"']
     assert texts(path, quoting=True) == texts(path, quoting=csv.QUOTE_MINIMAL) == ["Soft\t1\nwarm"]
 
 
@@ -217,7 +218,7 @@ def test_an_optional_column_may_be_in_some_files_only(save):
 
 
 @pytest.mark.parametrize("block_bytes", [999, 2**20])
-@pytest.mark.parametrize("value", ["2.5", "007", "n/a"])
+@pytest.mark.parametrize("value", ["2.5", "007", "few"])
 def test_a_later_value_that_breaks_the_type(save, block_bytes, value):
     path = save("text,stars\n" + '"a\nb",1\n' * 10_000 + f"c,{value}\n")
     with pytest.raises(ValueError, match=rf"data\.csv, line 20002: '{value}' in the column 'stars'.*column_types="):
@@ -236,8 +237,10 @@ def test_json_values_are_never_bent_to_fit(save):
 def test_decimal_marks(save):
     assert read_table(save("a\tb\n1,5\t2\n", "a.tsv"), decimal=",")[0] == {"a": 1.5, "b": 2}
     assert read_table(save("a\tb\n8,20\t2\n", "a.tsv"))[0] == {"a": "8,20", "b": 2}
-    with pytest.raises(ValueError, match=r"'1\.234' in the column 'a'"):
-        declared(save("a;b\n" + "1,5;2\n" * 10_000 + "1.234;2\n"), ["a"])
+    assert declared(save("a;b\n" + "1,5;2\n" * 10_000 + "1.234;2\n"), ["a"])[-1] == {"a": 1234}
+    for first, late in (("1,5", "1.25"), ("1", "1.000")):
+        with pytest.raises(ValueError, match=rf"'{late}' in the column 'a'.*decimal="):
+            declared(save("a;b\n" + f"{first};2\n" * 10_000 + f"{late};2\n"), ["a"])
 
 
 REFUSED = {
@@ -446,17 +449,11 @@ def test_real_files_without_a_header(real_data):
     assert read_table(real_data / "uit_vsfc" / "dev" / "sents.txt").shape == (1583, 1)
 
 
-def test_a_word_among_numbers_is_pointed_out(save):
-    path = save("text,stars\nSoft,\nWarm,5\nThin,n/a\nLong,4\n")
-    with pytest.warns(UserWarning, match=r"line 4: 'n/a'.*column_types="):
-        assert read_table(path)["stars"][:] == [None, "5", "n/a", "4"]
-
-
 def test_other_sheets_are_pointed_out(tmp_path):
     with pd.ExcelWriter(tmp_path / "a.xlsx") as writer:
         pd.DataFrame({"about": ["May"]}).to_excel(writer, sheet_name="Notes", index=False)
         FRAME.to_excel(writer, sheet_name="Data", index=False)
-    with pytest.warns(UserWarning, match="Only 'Notes' is read"):
+    with pytest.raises(ValueError, match=r"\['Notes', 'Data'\].*sheet="):
         read_table(tmp_path / "a.xlsx")
     assert declared(tmp_path / "a.xlsx") == read_table(tmp_path / "a.xlsx", sheet=1).to_list() == ROWS
 
@@ -466,8 +463,9 @@ def test_headers_that_once_misled(save):
     assert read_table(save('id, text, label\n1,"a, b", good\n'))[0] == {"id": 1, "text": "a, b", "label": "good"}
     with pytest.raises(ValueError, match="line 2: too many fields"):
         read_table(save("text\nSoft, warm\nThin, cold\nLong, wide\n"))
-    with pytest.warns(UserWarning, match="line 4 is taken as the header"):
-        assert texts(save("body,x\nSoft,1\nWarm,2\ntext,3\nThin,4\n")) == ["Thin"]
+    with pytest.raises(ValueError, match="header_line=4"):
+        texts(path := save("body,x\nSoft,1\nWarm,2\ntext,3\nThin,4\n"))
+    assert texts(path, header_line=4) == ["Thin"]
 
 
 def test_empty_lines_at_the_end_of_plain_text_are_no_rows(save):

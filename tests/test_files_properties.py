@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-import warnings
 from collections import Counter
 
 import pytest
@@ -73,9 +72,12 @@ def test_any_text_is_parsed_as_the_csv_module_parses_it(read, pieces, block_byte
 def test_a_declaration_finds_its_header_under_any_title(read, rows, sep, quoting, title, order, block_bytes):
     table = [[row[index] for index in order] for row in [["Review  TEXT", " stars", "id"], *rows]]
     text = "".join(f"{line}\n" for line in title) + written(table, delimiter=sep, quoting=quoting)
-    with warnings.catch_warnings(record=True, action="always") as doubts:
+    try:
         found = read(text, ["Review Text", "Stars", "ID"], block_bytes)
-    assert doubts or found == expected_of(rows, 3)
+    except ValueError as doubt:
+        assert f"header_line={len(title) + 1}" in str(doubt)
+    else:
+        assert found == expected_of(rows, 3)
 
 
 @given(st.integers(2, 4), st.data(), SEPARATORS)

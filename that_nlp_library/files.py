@@ -35,7 +35,7 @@ def read_table(
     format: str
     | None = None,  # csv, tsv, json, jsonl, parquet, xlsx, text, conll, conllu or fasttext; by default from the name
     header_line: int | None = None,  # the header's line, from 1; by default it is found
-    sheet: str | int | None = None,  # a workbook's sheet, by name or from 0; by default the first with data
+    sheet: str | int | Sequence[str | int] | None = None,  # a workbook's sheet, by name or from 0, or several to join
     column_types: Mapping[str, Any] | None = None,  # column to str, int, float or bool
     decimal: str | None = None,  # "." or ","; by default a point, and in a semicolon file either
     on_bad_rows: str = "error",  # "skip" leaves bad rows out, and warns with their count
@@ -82,7 +82,8 @@ def read_table(
 
 # %% ../nbs/api/files.ipynb #bf0446dd
 def class_folders(
-    path: str | os.PathLike[str],  # holds one folder for each class, with one file for each text
+    path: str
+    | os.PathLike[str],  # holds one folder for each class, with one file for each text; or a folder of those by split
 ) -> Input:
     "The columns `text` and `label`, from folders of text files."
     return ClassFolders(os.fspath(path))

@@ -6,6 +6,7 @@
 __all__ = ['regular_end', 'text_cells', 'CsvReader']
 
 # %% ../../../nbs/core/read/csv_reader.ipynb #5246f511
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -17,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from .csv_dialect import Dialect, csv, tabs_are_quoted
+from .csv_dialect import Dialect, check_dialect, csv, tabs_are_quoted
 from .input_file import Block, InputFile, Reader
 from .read_options import BadRows, ReadError
 from .table_header import SPACES, is_blank
@@ -42,6 +43,9 @@ def regular_end(data: bytes, sep: str) -> int:
     return 0
 
 # %% ../../../nbs/core/read/csv_reader.ipynb #101f6e07
+_FIXES = "sep", "quoting", "quotechar", "escapechar", "columns", "header_line", "max_row_bytes"  # in the messages
+
+
 def _blank_rows(table: pa.Table) -> pa.ChunkedArray:
     return reduce(pc.and_, (pc.fill_null(pc.ascii_is_space(column), True) for column in table.columns))
 
@@ -58,6 +62,7 @@ class CsvReader(Reader):
     "A delimited file."
 
     def __init__(self, file: InputFile, dialect: Dialect) -> None:
+        check_dialect(file, dialect)
         self.file, self.dialect, self.names = file, dialect, dialect.layout.names
         self._quoted = file.options.quoting
         if self._quoted is None and (dialect.sep != "\t" or file.options.quote_style):
@@ -108,7 +113,8 @@ class CsvReader(Reader):
             or len(data) > self.file.options.max_row_bytes
         ):
             return None
-        if b"\0" in data or data.startswith("\ufeff".encode()) or self.dialect.layout.width > len(data):
+        # Arrow would drop a byte order mark that is text here.
+        if b"\0" in data or data.startswith(BOM_UTF8) or self.dialect.layout.width > len(data):
             return None
         end = regular_end(data, self.dialect.sep) if self._quoted else len(data)
         if not end:
@@ -163,11 +169,13 @@ class CsvReader(Reader):
                 for row in reader:
                     start, after = starts[line], first + reader.line_num
                     if after > line + 1 and starts[after] - start > limit:
-                        bad_rows.report("bad quotes", partial(self._quote_message, offset + start, "long"))
+                        bad_rows.report("bad quotes", partial(self._quote_message, offset + start, "long"), *_FIXES)
                         line += 1
                         break
                     if len(row) > width and not is_blank(row[width:]):
-                        bad_rows.report("too many fields", partial(self._width_message, offset + start, len(row)))
+                        bad_rows.report(
+                            "too many fields", partial(self._width_message, offset + start, len(row)), *_FIXES
+                        )
                     elif self._is_data(row, lines[line]):
                         rows.append(row)
                         offsets.append(offset + start)
@@ -177,7 +185,7 @@ class CsvReader(Reader):
                 if is_open and not is_last and not is_long:
                     break
                 fault = "long" if is_long else "open" if is_open else "stray"
-                bad_rows.report("bad quotes", partial(self._quote_message, offset + starts[line], fault))
+                bad_rows.report("bad quotes", partial(self._quote_message, offset + starts[line], fault), *_FIXES)
                 line += 1  # The lines that the quote ran over are rows of their own.
         return rows, offsets, starts[line]
 

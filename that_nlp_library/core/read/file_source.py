@@ -9,23 +9,21 @@ __all__ = ['FileSource']
 import heapq
 import json
 import math
-import warnings
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from itertools import compress, islice, product, repeat
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
 from ..base.columns import WantedColumns, require_columns
-from ..base.errors import DataWarning
-from .cell_types import DECIDING_ROWS, NAMED_TYPES, ColumnType, TypeGuess
-from .file_formats import open_reader
+from .cell_types import DECIDING_ROWS, NAMED_TYPES, ColumnType, TypeGuess, without
+from .file_formats import is_table, open_reader
 from that_nlp_library.core.read.file_paths import (
     Paths,
     compression_of,
@@ -40,24 +38,8 @@ from .table_header import fold, match_columns
 from .web_file import without_secrets
 
 # %% ../../../nbs/core/read/file_source.ipynb #b93e5c18
-def _warn_of_odd_cell(guess: TypeGuess, name: str, source: str) -> None:
-    if guess.odd_cell:
-        place, cell = guess.odd_cell
-        warnings.warn(
-            f"{source}, {place}: {cell!r:.60} is not a plain number, so the whole column {name!r} is read as text. "
-            f"Correct the value, or pass column_types={{{name!r}: 'str'}} to confirm that.",
-            DataWarning,
-            stacklevel=2,
-        )
-
-
-def _without(cells: Any, markers: list[str]) -> Any:
-    if isinstance(cells, list):
-        return [None if not isinstance(cell, list | dict) and str(cell).strip() in markers else cell for cell in cells]
-    if pa.types.is_nested(cells.type):
-        return cells
-    is_marker = pc.is_in(pc.utf8_trim_whitespace(cells.cast(pa.string())), pa.array(markers))
-    return pc.if_else(is_marker, pa.scalar(None, cells.type), cells)
+def _place_in(name: str, place: Callable[[int], str], row: int) -> str:
+    return f"{name}, {place(row)}"
 
 
 class FileSource:
@@ -75,11 +57,13 @@ class FileSource:
         block_bytes: int = BLOCK_BYTES,  # the size of a block, which changes no result
         wanted: WantedColumns | None = None,  # what else the declaration says about the columns
     ) -> None:
-        self.paths, self.options = expand_paths(paths, options.format), options
-        self.wanted = wanted or WantedColumns([], [])
+        self.options = options
+        self.wanted = wanted or WantedColumns(list(needed or ()), list(optional))
+        self.paths = expand_paths(paths, options.format, partial(is_table, options, self.wanted.needed))
         self._said: set[str] = set()
         self.codes: list[str] = []  # the columns of classes that are text because 1.1 is not 1.10
-        self.number_texts: list[str] = []  # the columns of JSON that hold numbers as text
+        self.number_texts: list[str] = []  # as in a `Source`
+        self.json_texts: list[str] = []
         self._opened: dict[int, Reader] = {}  # for reading many stretches
         others = len(self.paths) - 1
         self.name = file_name(self.paths[0]) + (f" and {others} more file{'s' * (others > 1)}" if others else "")
@@ -87,10 +71,12 @@ class FileSource:
         self._block_bytes, self._reads_all = block_bytes, needed is None
         self._needed = [name for name in dict.fromkeys(needed or ()) if name not in optional]
         self._declared = list(dict.fromkeys([*(needed or self.wanted.needed), *optional, *text_columns]))
+        tables = [path for path in self.paths if format_of(path) != "text"]
+        if tables and len(tables) < len(self.paths) and not self._declared:  # a .txt file may have their columns
+            self._declared = open_reader(InputFile(tables[0], options, said=self._said)).find_names(None)
         first = self._reader(0)
         names = self._find_columns(first, list(dict.fromkeys([*(needed or ()), *optional])))
         self._types = self._find_types(first, names, text_columns, math.inf if scan_all else DECIDING_ROWS)
-        self._warn_of_nested_texts(first, [name for name in text_columns if name in names])
         self._features = self._features_of(first)
         metadata = {"huggingface": json.dumps({"info": {"features": self._features}})} if self._features else None
         self.schema = pa.schema({name: column.type for name, column in self._types.items()}, metadata)
@@ -139,7 +125,7 @@ class FileSource:
         with closing(reader.blocks(names, bad_rows, *between)) as blocks:
             for block in blocks:
                 for name in (name for name in block.columns if markers.get(name)):
-                    block.columns[name] = _without(block.columns[name], markers[name])
+                    block.columns[name] = without(block.columns[name], markers[name])
                 yield block
 
     def _check_classes(self, reader: Reader, name: str) -> None:
@@ -149,26 +135,10 @@ class FileSource:
                     f"{name} numbers the classes of {column!r} unlike the first file. Save both with one list."
                 )
 
-    def _warn_of_nested_texts(self, first: Reader, names: list[str]) -> None:
-        names = [name for name in names if name not in (*self.wanted.nested, *self.wanted.classes)]
-        if first.has_header or not names:
-            return
-        with closing(first.blocks(names, BadRows(True, Counter()))) as blocks:
-            for block, name in product(islice(blocks, 1), names):
-                row = next((row for row, cell in enumerate(block.columns[name]) if isinstance(cell, list | dict)), None)
-                if row is not None and name not in (self.options.column_types or ()):
-                    warnings.warn(
-                        f"{self._file(0).name}, {block.place(row)}: {name!r} holds a list or an object, which is taken "
-                        f"as JSON text. Join it with derive=, use a task such as TokenTags or Chat, or pass "
-                        f"column_types={{{name!r}: 'str'}} to confirm.",
-                        DataWarning,
-                        stacklevel=2,
-                    )
-
     def digest(self, whole: bool) -> str:
         "A hash of the options and the content. Without `whole`, large files are only sampled."
         formats = [(format_of(path), compression_of(path)) for path in self.paths]
-        parts = [self.options.to_dict(), formats, content_digest(self.paths, whole)]
+        parts = [replace(self.options, lenient=False).to_dict(), formats, content_digest(self.paths, whole)]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
     def _file(self, index: int, size: int = 0) -> InputFile:
@@ -189,7 +159,7 @@ class FileSource:
         except ValueError as error:
             may_lack_header = has_header and not found and self.options.columns is None
             hint = " If the file has no header, name its columns with the read option columns=." * may_lack_header
-            raise ReadError(f"{error}{hint}") from None
+            raise ReadError(f"{error}{hint}", "columns") from None
 
     def _check_header(self, reader: Reader, source: str) -> None:
         if reader.has_header:
@@ -223,25 +193,29 @@ class FileSource:
         self._needed = [name for name in names if name not in asked and not name.startswith("Unnamed: ")]
         return names
 
-    def _find_types(
-        self, first: Reader, names: list[str], text_columns: Sequence[str], rows: float
-    ) -> dict[str, ColumnType]:
+    def _known_types(self, first: Reader, names: list[str], text_columns: Sequence[str]) -> dict[str, ColumnType]:
+        "The types that the format or the declaration gives."
         types: dict[str, ColumnType] = {}
         if first.schema is not None:
             for name, index in match_columns(names, first.names, self.name).items():
                 if (stored := first.schema.types[index]) != pa.null():
                     types[name] = ColumnType(stored)
+        may_nest = {*self.wanted.nested, *self.wanted.classes}
         for name, kind in (self.options.column_types or {}).items():
             if found := match_columns([name], names, self.name):
                 types[names[found[name]]] = ColumnType(NAMED_TYPES[kind], declared=True)
+                may_nest.add(names[found[name]])
             elif self._reads_all or (
                 first.has_header and fold(name) not in map(fold, [*self._present, *self._declared])
             ):
                 require_columns([name], self._present, f"{self.name}, but column_types= names it")
-        types |= dict.fromkeys(text_columns, ColumnType(pa.string()))
+        for name in text_columns:
+            types[name] = ColumnType(pa.string(), is_single=name not in may_nest and not self.options.lenient)
         types |= dict.fromkeys(() if first.has_header else self.wanted.nested, ColumnType(pa.string()))
-        types |= dict.fromkeys(() if first.is_typed else self.wanted.verbatim, ColumnType(pa.string()))
-        guesses = {name: TypeGuess(rows, name in self.wanted.classes) for name in names if name not in types}
+        return types | dict.fromkeys(() if first.is_typed else self.wanted.verbatim, ColumnType(pa.string()))
+
+    def _show_rows(self, first: Reader, guesses: dict[str, TypeGuess]) -> None:
+        "Read until every guess is done."
         for index in range(len(self.paths)):
             if not (undecided := [name for name, guess in guesses.items() if not guess.done]):
                 break
@@ -249,17 +223,46 @@ class FileSource:
             # Bad rows are reported when the rows are read for use.
             with closing(self._blocks(reader, undecided, BadRows(True, Counter()))) as blocks:
                 for block in blocks:
+                    block.place = partial(_place_in, self._file(index).name, block.place)
                     for name, cells in block.columns.items():
                         if not guesses[name].done:
                             guesses[name].see(cells, block)
-                            _warn_of_odd_cell(guesses[name], name, self._file(index).name)
                     if all(guess.done for guess in guesses.values()):
                         break
-        types |= {name: guess.result() for name, guess in guesses.items()}
-        self.codes = [name for name, guess in guesses.items() if guess.has_codes]
-        self.number_texts = [name for name, guess in guesses.items() if guess.has_number_texts]
+
+    def _find_types(
+        self, first: Reader, names: list[str], text_columns: Sequence[str], rows: float
+    ) -> dict[str, ColumnType]:
+        known = self._known_types(first, names, text_columns)
+        # A declared number is looked at for its decimal mark.
+        declared = [name for name, kind in known.items() if kind.declared and kind.type in (pa.int64(), pa.float64())]
+        guesses = {
+            name: TypeGuess(self.options, rows, name in self.wanted.classes, name in self.wanted.numbers)
+            for name in names
+            if name not in known
+        }
+        marks = {name: TypeGuess(self.options, of_numbers=True) for name in declared if not first.is_typed}
+        self._show_rows(first, guesses | marks)
+        types = dict(known)
+        for name, guess in (guesses | marks).items():
+            found = guess.result()
+            if guess.doubt:
+                place, cell = guess.doubt
+                self._file(0).refuse(
+                    f"{place}: the point of {cell!r} in the column {name!r} may be a decimal mark, or may group "
+                    "thousands. Pass decimal='.' for the first, or decimal=',' for the second.",
+                    "decimal",
+                )
+                found = replace(found, marks={**found.marks, ".,": "."})
+            types[name] = replace(known[name], marks=found.marks) if name in marks else found
+        texts = {name: guess for name, guess in guesses.items() if types[name].type == pa.string()}
+        self.codes = [name for name, guess in texts.items() if guess.has_codes]
+        if not (self.options.lenient and first.has_header):
+            self.number_texts = [name for name, guess in texts.items() if guess.has_number_texts]
+        if not self.options.lenient:
+            self.json_texts = [n for n, guess in texts.items() if guess.has_nested and n not in self.wanted.classes]
         # A separator at the end of each line makes a column with no name and no value.
-        unused = [name for name, guess in guesses.items() if name.startswith("Unnamed: ") and guess.type == pa.null()]
+        unused = [name for name, guess in guesses.items() if name.startswith("Unnamed: ") and guess.is_empty]
         return {name: types[name] for name in names if not (self._reads_all and name in unused)}
 
     def _features_of(self, reader: Reader) -> dict[str, Any]:
@@ -281,7 +284,7 @@ class FileSource:
             for row, name in heapq.merge(*found):
                 if keep[row]:
                     message = partial(self._type_message, block, row, name, source)
-                    bad_rows.report(f"wrong type in {name!r}", message)
+                    bad_rows.report(f"wrong type in {name!r}", message, "column_types", "decimal", "derive")
                     keep[row] = False
             for name, column in cells.items():
                 kept = list(compress(column, keep)) if isinstance(column, list) else column.filter(keep)
@@ -294,6 +297,11 @@ class FileSource:
         value, column = block.columns[name][row], self._types[name]
         value = value.as_py() if isinstance(value, pa.Scalar) else value
         start = f"{source}, {block.place(row)}: {value!r:.60} in the column {name!r}"
+        if column.is_single and isinstance(value, list | dict):
+            return (
+                f"{start} is a list or an object, not a text. Join it with derive=, use a task such as TokenTags or "
+                f"Chat, or pass column_types={{{name!r}: 'str'}} to take it as JSON text."
+            )
         if column.type == pa.string():
             return f"{start} is not valid text. Correct it."
         kind = next((kind for kind, type in NAMED_TYPES.items() if type == column.type), column.type)
@@ -301,5 +309,6 @@ class FileSource:
         wider = "'float' or 'str'" if kind == "int" else "'str'"
         return (
             f"{start} does not fit the type {kind} that {origin} it. "
-            f"Correct the value, or pass column_types={{{name!r}: ...}} with {wider}."
+            f"Correct the value, or pass column_types={{{name!r}: ...}} with {wider}"
+            + (", or decimal= to name its decimal mark." if {".", ","} & set(str(value)) and not block.typed else ".")
         )

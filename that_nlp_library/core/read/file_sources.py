@@ -9,7 +9,7 @@ __all__ = ['Files', 'ClassFolders', 'SideBySide']
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +21,7 @@ import pyarrow as pa
 from datasets import Features, Value
 
 from ..base.columns import WantedColumns
+from ..base.opened_files import file_stamp
 from ..base.row_names import RowNames
 from ..base.tables import bounded, rechunk
 from ..base.workers import ordered_map
@@ -38,13 +39,14 @@ from .input_file import InputFile
 from .memory_sources import features_of
 from .read_options import ReadError, ReadOptions
 from .source import SMALL_STRETCH, Input, SlicedSource, Source, Stretch
+from .split_names import by_split, split_named
 from .web_file import without_secrets
 
 # %% ../../../nbs/core/read/file_sources.ipynb #261eae53
 def _stamp(paths: Sequence[str]) -> Any:
     if any(map(is_url, paths)):
         return None
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
+    return list(map(file_stamp, paths))
 
 
 class Files(Source):
@@ -61,6 +63,7 @@ class Files(Source):
             len(reader.paths),
             reader.number_texts,
         )
+        self.json_texts = reader.json_texts
         self.features = features_of(reader.schema, self.name)
         self._counted: tuple[Any, list[Stretch]] | None = None
 
@@ -85,7 +88,7 @@ class Files(Source):
         stretches = []
         for index, path in enumerate(() if any(map(is_url, self.paths)) else self.paths):
             stored = stored_size(path) * (8 if compression_of(path) else 1)
-            cuts = self.reader.cuts(index, size)  # it also gives the file's warnings here, and not in a worker
+            cuts = self.reader.cuts(index, size)  # it also gives the file's warning here, and not in a worker
             if stored > 16 * size * (len(cuts) + 1):  # a worker would hold too much of it at once
                 return []
             stretches += [
@@ -149,7 +152,21 @@ class ClassFolders(Input):
     path: str
 
     def open(self, wanted: WantedColumns, options: ReadOptions) -> Source:
+        if list(self.by_split().values()) != [self]:
+            raise ReadError(f"{self.path} holds splits where one set is expected. Pass the folder of one of them.")
         return _FolderSource(Path(self.path).expanduser().absolute(), wanted, options)
+
+    def by_split(self) -> Mapping[str, Input]:
+        root = os.path.expanduser(self.path)
+        # A class may be called "test", but then it has no folders of its own.
+        folders = sorted({Path(name).parts[0] for name in glob.glob("*/*/", root_dir=root) if is_visible(name)})
+        named = set(map(split_named, folders)) - {None}
+        if "train" not in named or (len(named) == 1 and len(folders) > 1):
+            return {"train": self}
+        splits = by_split(self.path, sorted(Path(name).name for name in glob.glob("[!_]*/", root_dir=root)))
+        if several := [names for names in splits.values() if len(names) > 1]:
+            raise ReadError(f"{self.path} holds {several[0]} for one split. Pass a dict of class_folders by split.")
+        return {split: ClassFolders(os.path.join(root, name)) for split, (name,) in splits.items()}
 
 
 class _FolderSource(SlicedSource):
@@ -166,8 +183,6 @@ class _FolderSource(SlicedSource):
             options,
         )
         self.names = RowNames(f"the folder {root.name}", self.paths, {row: (row, row + 1) for row in range(len(found))})
-        if all(name.count("/") > 1 for name in found) and {"train", "test"} <= set(self.labels):
-            raise ReadError(f"{root} holds splits, not classes. Pass a dict with class_folders(path) of each split.")
         self._choose(["text", "label"], wanted)
         self.features = Features(dict.fromkeys(self.columns, Value("string")))
         self.rows, self.size = len(found), sum(map(os.path.getsize, self.paths))
@@ -213,6 +228,7 @@ class _ParallelSource(Source):
         self.readers = list(map(reader, self.columns))
         self.paths = [path for reader in self.readers for path in reader.paths]
         self.names = RowNames(" and ".join(reader.name for reader in self.readers), [without_secrets(self.paths[0])])
+        self.number_texts = [column for reader in self.readers for column in reader.number_texts]
         self.features = features_of(pa.unify_schemas([reader.schema for reader in self.readers]), self.name)
 
     def tables(self, skipped: Counter[str] | None = None, promptly: bool = False) -> Iterator[pa.Table]:

@@ -60,6 +60,12 @@ def _na_values(values: Any) -> list[str] | dict[str, list[str]]:
     return sorted(map(str, listed(values)))
 
 
+def _sheet(sheet: Any) -> str | int | list[Any]:
+    if isinstance(sheet, list | tuple) and sheet and not any(isinstance(one, list | tuple) for one in sheet):
+        return list(map(_sheet, sheet))
+    return sheet if isinstance(sheet, str) else _whole_number("sheet, if not a name,", sheet, 0)
+
+
 def _encoding(encoding: Any) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "")
@@ -100,7 +106,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "encoding": _encoding,
     "quoting": _quoting,
     "header_line": lambda value: _whole_number("header_line", value, 1),
-    "sheet": lambda value: value if isinstance(value, str) else _whole_number("sheet, if not a name,", value, 0),
+    "sheet": _sheet,
     "column_types": _column_types,
     "decimal": lambda value: _one_of("decimal", value, {".": ".", ",": ","}),
     "on_bad_rows": lambda value: _one_of("on_bad_rows", value, {"error": "error", "skip": "skip"}),
@@ -122,7 +128,7 @@ class ReadOptions:
     encoding: str = "utf-8"
     quoting: bool | int | str | None = None
     header_line: int | None = None
-    sheet: str | int | None = None
+    sheet: str | int | Sequence[str | int] | None = None
     column_types: Mapping[str, Any] | None = None
     decimal: str | None = None
     on_bad_rows: str = "error"
@@ -131,11 +137,12 @@ class ReadOptions:
     escapechar: str | None = None
     na_values: Any = None
     records: str | None = None
+    lenient: bool = False  # for a stream saved before format 3: a file with two readings gets the one that it got then
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            object.__setattr__(self, field.name, field.default if value is None else _CHECKS[field.name](value))
+        for name, check in _CHECKS.items():
+            value = getattr(self, name)
+            object.__setattr__(self, name, getattr(ReadOptions, name) if value is None else check(value))
         if len(marks := [mark for mark in (self.sep, self.quotechar, self.escapechar) if mark]) > len(set(marks)):
             raise InputError(f"sep, quotechar and escapechar must differ, but they are {marks}.")
 
@@ -149,7 +156,7 @@ class ReadOptions:
         known_as = {name: name for name in _CHECKS}
         known_as |= {"delimiter": "sep", "names": "columns", "dtype": "column_types", "skiprows": "header_line"}
         for key in given or {}:
-            if key not in _CHECKS:
+            if key not in (*_CHECKS, "lenient"):
                 nearest = "".join(f" Did you mean {known_as[m]!r}?" for m in get_close_matches(str(key), known_as, 1))
                 raise InputError(f"There is no read option {key!r}.{nearest} The options are: {', '.join(_CHECKS)}.")
         return cls(**(given or {}))
@@ -184,8 +191,10 @@ class BadRows:
     skip: bool
     counts: Counter[str]
 
-    def report(self, reason: str, message: Callable[[], str]) -> None:
-        "Count one row under `reason`, or raise a `ReadError`."
+    def report(self, reason: str, message: Callable[[], str], *arguments: str) -> None:
+        "Count one row under `reason`, or raise a `ReadError`. `arguments` are those that the message mentions."
         if not self.skip:
-            raise ReadError(f"{message()} on_bad_rows='skip' leaves such rows out.", "on_bad_rows") from None
+            raise ReadError(
+                f"{message()} on_bad_rows='skip' leaves such rows out.", *arguments, "on_bad_rows"
+            ) from None
         self.counts[reason] += 1

@@ -8,7 +8,7 @@ __all__ = ['IN_MEMORY', 'SMALL_STRETCH', 'Stretch', 'Source', 'Input', 'SlicedSo
 # %% ../../../nbs/core/read/source.ipynb #a478a66f
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -40,7 +40,8 @@ class Source:
     features: Features  # of those columns, as far as they are known
     paths: Sequence[str] = ()  # the files that it reads, if any machine could
     units = 1  # how many of its parts can be read from their start; for files, one each
-    number_texts: Sequence[str] = ()  # the columns that hold numbers as JSON text
+    number_texts: Sequence[str] = ()  # the columns of text whose cells are mostly numbers
+    json_texts: Sequence[str] = ()  # the columns of lists or objects that no one type fits, which come as JSON text
 
     @property
     def name(self) -> str:
@@ -100,6 +101,10 @@ class Input(ABC):
     @abstractmethod
     def open(self, wanted: WantedColumns, options: ReadOptions) -> Source:
         "The source of the columns `wanted`."
+
+    def by_split(self) -> Mapping[str, "Input"]:
+        "The splits that it holds."
+        return {"train": self}
 
 # %% ../../../nbs/core/read/source.ipynb #e4b01725
 IN_MEMORY = "in memory"  # the stamp of what cannot change

@@ -9,6 +9,7 @@ __all__ = ['SPLITS', 'standard_split', 'open_source', 'open_sources', 'Mix', 'Mi
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -18,10 +19,14 @@ from datasets import Dataset, IterableDataset
 from ..base.columns import WantedColumns, some
 from ..base.errors import InputError, InputTypeError
 from ..base.row_names import RowNames
+from .file_formats import is_table
+from .file_paths import folder_files
 from .file_sources import Files
 from .memory_sources import ColumnsSource, DatasetSource, StreamSource
 from .read_options import ReadOptions
 from .source import Input, Source
+from .split_names import by_split
+from .web_file import without_secrets
 
 # %% ../../../nbs/core/read/sources.ipynb #f0bd2a89
 SPLITS = "train", "validation", "test"
@@ -55,9 +60,21 @@ def open_source(inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source
     )
 
 
+def _by_split(inp: Any, wanted: WantedColumns, options: ReadOptions) -> Mapping[Any, Any]:
+    if isinstance(inp, Mapping):
+        return inp
+    if isinstance(inp, Input):
+        return inp.by_split()
+    if isinstance(inp, str | os.PathLike):
+        files = folder_files(os.fspath(inp), options.format, partial(is_table, options, wanted.needed)) or {}
+        if splits := by_split(without_secrets(os.fspath(inp)), list(files)):
+            return {split: [files[name] for name in names] for split, names in splits.items()}
+    return {"train": inp}
+
+
 def open_sources(inp: Any, wanted: Callable[[str], WantedColumns], options: ReadOptions) -> dict[str, Source]:
     "The sources by split: train, and validation and test where `inp` has them."
-    given = inp if isinstance(inp, Mapping) else {"train": inp}
+    given = _by_split(inp, wanted("test"), options)
     splits = {standard_split(name): part for name, part in given.items()}
     if None in splits or "train" not in splits or len(splits) < len(given):
         raise InputError(

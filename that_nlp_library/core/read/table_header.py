@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Row', 'SPACES', 'HEAD_ROWS', 'fold', 'match_columns', 'is_blank', 'declared_header', 'evenness', 'guessed_header',
-           'Layout', 'lay_out', 'warn_of_title']
+           'Layout', 'lay_out', 'check_title']
 
 # %% ../../../nbs/core/read/table_header.ipynb #cb82c2e3
 import unicodedata
@@ -13,14 +13,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..base.columns import some
-from .input_file import InputFile
+from .input_file import InputFile, unmarked
 from .read_options import ReadError, ReadOptions
 
 # %% ../../../nbs/core/read/table_header.ipynb #05273598
 def fold(name: str) -> str:
     "`name` without what people vary when they type it."
-    return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", unmarked(name)).split()).casefold()
 
 
 def match_columns(wanted: Iterable[str], names: Sequence[str], source: str) -> dict[str, int]:
@@ -95,7 +94,7 @@ def guessed_header(rows: Sequence[Row]) -> int:
 
 # %% ../../../nbs/core/read/table_header.ipynb #b2299de4
 def _written(row: Row) -> tuple[str, ...]:
-    return tuple(cell.lstrip("\ufeff").strip(SPACES + '"') for cell in row[: _filled(row)])
+    return tuple(unmarked(cell).strip(SPACES + '"') for cell in row[: _filled(row)])
 
 
 def _has_row_names(names: list[str], rows: Sequence[Row]) -> bool:
@@ -124,7 +123,7 @@ class Layout:
         return {name: self.positions[index] for name, index in match_columns(wanted, self.names, source).items()}
 
 
-def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions, file: InputFile | None = None) -> Layout:
+def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions) -> Layout:
     "The layout of the table that starts with `rows`. Where `columns=` names them, there may be no `header`."
     if options.columns is None:
         assert header is not None
@@ -142,25 +141,20 @@ def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions, file:
     widths = [len(rows[index]) for index in used if index >= start] or [0]
     # A dict picks some columns of many. A list names all, or the first few of rows that all have more.
     width = max(widths) if isinstance(options.columns, dict) else min(widths)
-    wider = (rows[index] for index in used if index >= start and _filled(rows[index]) > len(given))
-    if file and not isinstance(options.columns, dict) and width > len(given) and (row := next(wider, None)):
-        fix = (
-            "for whole lines as text, pass format='text'"
-            if len(given) == 1
-            else f"or pick some by position, as in columns={given}"
-        )
-        file.warn(
-            f"{file.name}: columns= names {len(given)} of {width} fields, so only the first are read, and of the row "
-            f"{some(row, 8)} the rest is left out. Name them all; {fix}."
-        )
     written = () if header is None or _filled(rows[header]) < 2 else _written(rows[header])
     return Layout(list(given), list(given.values()), max(width, max(given.values()) + 1), start, written)
 
 # %% ../../../nbs/core/read/table_header.ipynb #bbbb48bf
-def warn_of_title(rows: Sequence[Row], header: int, line: int, file: InputFile, declared: bool) -> None:
-    "Warn if what stands above `header`, which is on `line`, might be data."
+def check_title(rows: Sequence[Row], header: int, line: int, file: InputFile, declared: bool) -> None:
+    "Raise if what stands above `header`, which is on `line`, might be data."
     above = [_filled(row) for row in rows[:header] if not is_blank(row)]
-    looks_like_data = sum(width >= _filled(rows[header]) for width in above) > 2 and not is_blank(rows[header - 1])
-    if looks_like_data or (above and not declared):
+    if sum(width >= _filled(rows[header]) for width in above) > 2 and not is_blank(rows[header - 1]):
+        file.refuse(
+            f"{file.name}: line {line} has the names of the columns, but the lines above it look like rows. Pass "
+            f"header_line={line} if it is the header, or columns= if there is none.",
+            "header_line",
+            "columns",
+        )
+    elif above and not declared:
         message = f"{file.name}: line {line} is taken as the header and the text above it as a title."
         file.warn(f"{message} Pass header_line= to confirm or change that.")

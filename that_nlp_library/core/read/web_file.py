@@ -45,8 +45,10 @@ class WebFile(io.RawIOBase):
         self.url, self.shown, self.position = url, without_secrets(url), 0
         self._response: Any = None
         self.headers: Any = {}
+        self.size: int | None = None
         self._retrying(self._connect)
-        self.size = int(self.headers["Content-Length"]) if "Content-Length" in self.headers else None
+        if self.size is None and "Content-Length" in self.headers:
+            self.size = int(self.headers["Content-Length"])
 
     def _connect(self) -> None:
         import requests
@@ -65,7 +67,12 @@ class WebFile(io.RawIOBase):
         self.headers = self.headers or response.headers
         if any(response.headers.get(name) != self.headers.get(name) for name in ("ETag", "Last-Modified")):
             raise ReadError(f"{self.shown} changed while it was read. Read it again.")
-        behind = 0 if status == 206 else self.position
+        sent = re.match(r"bytes (\d+)-\d+/(\d+)?", response.headers.get("Content-Range", ""))
+        first = int(sent[1]) if sent else self.position if status == 206 else 0
+        if sent and sent[2]:
+            self.size = int(sent[2])
+        if (behind := self.position - first) < 0:
+            raise ConnectionError(f"{self.shown} sent another range than was asked for.")
         while behind:
             if not (skipped := len(response.raw.read(min(behind, 2**20)))):
                 raise ConnectionError(f"{self.shown} ended early.")
@@ -93,11 +100,17 @@ class WebFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         def read() -> bytes:
-            if self._response is None:
-                self._connect()
-            return self._response.raw.read(len(buffer))
+            if self._response is not None and (data := self._response.raw.read(len(buffer))):
+                return data
+            if self._response is not None and self.size in (None, self.position):
+                return b""
+            self._hang_up()  # a server may send only a part of the range
+            self._connect()
+            if not (data := self._response.raw.read(len(buffer))) and self.size not in (None, self.position):
+                raise ConnectionError(f"{self.shown} ended early.")
+            return data
 
-        data = b"" if self.size is not None and self.position >= self.size else self._retrying(read)
+        data = b"" if not buffer or (self.size is not None and self.position >= self.size) else self._retrying(read)
         buffer[: len(data)] = data
         self.position += len(data)
         return len(data)
