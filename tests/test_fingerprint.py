@@ -14,7 +14,8 @@ import pandas as pd
 import pytest
 
 from that_nlp_library.core.base.user_functions import UserFunction
-from that_nlp_library.core.storage.fingerprint import Unfingerprintable, fingerprint
+from that_nlp_library.core.storage.fingerprint import fingerprint
+from that_nlp_library.core.storage.value_walk import Unfingerprintable
 from that_nlp_library.core.text_steps.step import as_step
 
 MANY_VALUES = """

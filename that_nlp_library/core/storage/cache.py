@@ -6,6 +6,7 @@
 __all__ = ['Compute', 'cache_folder', 'cached']
 
 # %% ../../../nbs/core/storage/cache.ipynb #975516eb
+import json
 import os
 import re
 import shutil
@@ -25,10 +26,12 @@ import xxhash
 
 import that_nlp_library
 from ..base.errors import SpeedWarning
+from ..base.opened_files import Stamps, file_stamp, noting
 from ..base.shelf import ShelfFull
 from ..process.run import Run, Slots, read_run, remove_abandoned, write_index
 from ..read.source import IN_MEMORY, Source
-from .fingerprint import Unfingerprintable, fingerprint
+from .code_walk import Walk
+from .value_walk import Unfingerprintable
 
 # %% ../../../nbs/core/storage/cache.ipynb #545aeebd
 @cache
@@ -43,9 +46,9 @@ def _data(sources: Mapping[str, Source]) -> list[Any]:
     return [(split, source.digest(whole=True), repr(source.features)) for split, source in sources.items()]
 
 
-def _key(declaration: Any, sources: Mapping[str, Source]) -> tuple[str, list[Any]] | None:
+def _key(declaration: Any, sources: Mapping[str, Source], walk: Walk) -> tuple[str, list[Any]] | None:
     try:
-        declared = fingerprint(declaration)
+        declared = walk.digest(declaration)
     except Unfingerprintable as error:
         warnings.warn(
             f"This run is not cached, because it cannot be fingerprinted: {error}", SpeedWarning, stacklevel=2
@@ -53,6 +56,17 @@ def _key(declaration: Any, sources: Mapping[str, Source]) -> tuple[str, list[Any
         return None
     data = _data(sources)
     return xxhash.xxh3_128_hexdigest(repr([declared, data, _software()]).encode()), data
+
+# %% ../../../nbs/core/storage/cache.ipynb #db6a6776
+_FILES = "files.json"
+
+
+def _named_files(walk: Walk) -> Stamps:
+    return {str(path): file_stamp(str(path)) for path in walk.paths if os.path.isfile(path)}
+
+
+def _are_unchanged(files: Stamps) -> bool:
+    return all(stamp is None or stamp == file_stamp(path) for path, stamp in files.items())
 
 # %% ../../../nbs/core/storage/cache.ipynb #f532ad36
 Compute = Callable[[Path], tuple[Run, Slots]]  # makes a run whose tables are in that folder
@@ -84,9 +98,11 @@ def _evict(spare: Path) -> None:
 
 
 def _found(entry: Path) -> Run | None:
-    try:
-        run = read_run(entry)
-    except (OSError, ValueError):
+    run = None
+    with suppress(OSError, ValueError):
+        if _are_unchanged(json.loads((entry / _FILES).read_bytes())):
+            run = read_run(entry)
+    if run is None:
         shutil.rmtree(entry, ignore_errors=True)
         return None
     with suppress(OSError):  # the cache may be read-only
@@ -106,22 +122,31 @@ def _not_cached(error: OSError) -> None:
 def cached(declaration: Any, sources: Mapping[str, Source], compute: Compute) -> Run:
     "The result of `compute`, from the cache if `datasets` has caching on."
     stamps = {split: source.stamp() for split, source in sources.items()}
-    if not datasets.is_caching_enabled() or (key := _key(declaration, sources)) is None:
+    walk = Walk()
+    if not datasets.is_caching_enabled() or (key := _key(declaration, sources, walk)) is None:
         return _uncached(compute)
     entry, partial = cache_folder() / key[0], cache_folder() / f"{uuid.uuid4().hex}.partial"
     if run := _found(entry):
         return run
+    if walk.has_filled_memo:
+        return _uncached(compute)
     try:
         partial.mkdir(parents=True)
     except OSError as error:
         _not_cached(error)
         return _uncached(compute)
     try:
-        run, slots = compute(partial)
-        is_unchanged = all(source.stamp() == stamps[split] for split, source in sources.items())
+        named = _named_files(walk)
+        with noting() as opened:
+            run, slots = compute(partial)
+        files = named | opened
+        is_unchanged = _are_unchanged(files) and all(
+            source.stamp() == stamps[split] for split, source in sources.items()
+        )
         if is_unchanged and (set(map(str, stamps.values())) <= {IN_MEMORY} or _data(sources) == key[1]):
             try:
                 write_index(run, slots, partial)
+                (partial / _FILES).write_text(json.dumps(files), encoding="utf-8")
                 partial.rename(entry)
             except OSError as error:
                 if not os.path.exists(entry):

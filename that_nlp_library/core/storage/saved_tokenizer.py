@@ -8,14 +8,13 @@ __all__ = ['write_tokenizer', 'read_tokenizer']
 # %% ../../../nbs/core/storage/saved_tokenizer.ipynb #c79bbd10
 import json
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from ..base.arguments import listed
-from ..base.errors import DataWarning, InputError
+from ..base.errors import InputError
 from .spec_json import CodeFiles
 from ..tokens.encoder import Encoder, TransformersEncoder
 from ..tokens.fast_path import HARD_STRINGS
@@ -86,9 +85,8 @@ def read_tokenizer(entry: dict[str, Any], code: CodeFiles) -> Any:
             f"The tokenizer in {folder} is damaged or incomplete ({error}). Copy or save it again."
         ) from error
     if not is_same:
-        warnings.warn(
-            "The loaded tokenizer gives other ids than the saved one did on some test strings.",
-            DataWarning,
-            stacklevel=2,
+        raise InputError(
+            f"The tokenizer in {folder} gives other ids than it did when it was saved, so a model would get the "
+            "wrong ones. Install the versions of transformers and tokenizers that saved it."
         )
     return tokenizer
