@@ -197,6 +197,18 @@ class TestTheFolder:
         assert opened().num_rows == {"train": 40}
         assert len(list(tmp_path.glob("out/parts-*"))) == 1
 
+    def test_overwriting_deletes_only_what_we_wrote(self, prepare, tmp_path):
+        assert prepare("small.csv") == 0
+        (parts,) = tmp_path.glob("out/parts-*")
+        names = ("train/000009-000000.parquet", "validation/notes/a.csv", "README.md", ".earlier-notes")
+        mine = [parts / "notes.txt", *(tmp_path / "out" / name for name in names)]
+        for path in mine:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text("mine")
+        assert prepare("small.csv", "--overwrite") == 0
+        assert {path.read_text() for path in mine} == {"mine"}
+        assert os.listdir(parts) == ["notes.txt"]
+
     def test_a_failed_report_does_not_cost_the_shards(self, prepare, monkeypatch, capsys):
         monkeypatch.setattr(Report, "save", lambda *_: 1 / 0)
         assert prepare("small.csv") == 0
