@@ -243,7 +243,7 @@ class TestTheFolder:
 
         def failing(self, source, target, **options):
             if "/validation/" in target:
-                patch.setattr(OutFolder, "_remove", lambda *_: os.listdir("the disk is gone"))
+                patch.setattr(OutFolder, "_move", lambda *_: os.listdir("the disk is gone"))
                 raise OSError("the disk is gone")
             move(self, source, target, **options)
 

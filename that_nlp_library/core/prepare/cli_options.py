@@ -131,7 +131,7 @@ def _prepare_parser() -> _Parser:
     add = parser.add_argument_group("tokens").add_argument
     add("--tokenizer", metavar="NAME", help="a model on the Hugging Face Hub, or a folder")
     add("--max-length", metavar="N", type=int, help="where to truncate; -1 is never (default: the model's limit)")
-    add("--truncation", choices=["longest_first", "only_first", "only_second", "head_tail"], help="what to cut")
+    add("--truncation", choices=["longest_first", "only_first", "only_second", "head_tail", "drop"], help="what to cut")
     add("--stride", metavar="N", type=int, help="make windows of a long row, which overlap by N tokens")
     add("--pack", **_optional_word("blocks", "whole"), help="join rows up to --max-length; whole splits none")
     add("--add-eos", action="store_true", help="end each text with the EOS token")

@@ -277,6 +277,9 @@ class FileSource:
 
     def _convert(self, block: Block, source: str, bad_rows: BadRows) -> pa.Table:
         cells = {name: block.columns.get(name, pa.nulls(block.num_rows)) for name in self._types}
+        for name in (cells.keys() & self.wanted.verbatim) - set(self.wanted.nested):
+            if isinstance(cells[name], list):
+                cells[name] = self._texts_or_lists(cells[name], name, block, source)
         columns = {name: self._types[name].try_convert(cells[name], block) for name in cells}
         if unfit := [name for name, column in columns.items() if column is None]:
             keep = np.ones(block.num_rows, bool)
@@ -292,6 +295,19 @@ class FileSource:
                     self._types[name].convert(kept, block) if len(kept) else pa.array([], self._types[name].type)
                 )
         return pa.Table.from_arrays(list(columns.values()), schema=self.schema)
+
+    def _texts_or_lists(self, cells: list[Any], name: str, block: Block, source: str) -> list[Any]:
+        "The cells of a column that holds a text or a list of texts, all in the form that its first rows gave it."
+        if pa.types.is_list(self._types[name].type):
+            return [[cell] if isinstance(cell, str) else cell for cell in cells]
+        row = next((row for row, cell in enumerate(cells) if isinstance(cell, list)), None)
+        if row is not None and not self._types[name].declared:
+            raise ReadError(
+                f"{source}, {block.place(row)}: {name!r} holds a list, but texts in the rows before. Write all as "
+                f"lists, or pass column_types={{{name!r}: 'str'}} to take the list as JSON text.",
+                "column_types",
+            )
+        return cells
 
     def _type_message(self, block: Block, row: int, name: str, source: str) -> str:
         value, column = block.columns[name][row], self._types[name]
