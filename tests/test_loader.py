@@ -11,6 +11,7 @@ from itertools import islice
 import datasets
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
@@ -126,7 +127,22 @@ def test_train_ranks_are_equal_and_cover_each_row(tdc, world_size, batch_size):
 def test_validation_counts_each_row_once(tdc, world_size):
     passes = [list(loader) for loader in ranks(tdc, world_size, "validation", 4)]
     assert sorted(n for batches in passes for n in numbers(batches)) == stored(tdc, "validation")
-    assert max(map(len, passes)) - min(map(len, passes)) <= 1
+    assert max(map(len, passes)) - min(map(len, passes)) <= (world_size > len(stored(tdc, "validation")))
+
+
+@given(st.integers(1, 60), st.integers(1, 4), st.integers(1, 7), st.integers(1, 3), st.integers(1, 9))
+@settings(max_examples=200)
+def test_validation_ranks_have_as_many_batches_if_there_are_rows_enough(count, batch_size, world_size, workers, task):
+    found, counts = [], []
+    for rank in range(world_size):
+        deal = dealing.Deal(batch_size, rank, world_size, even=False)
+        hands = [hand for n in range(workers) for hand in deal.hands([pa.table({"n": range(count)})], task, n, workers)]
+        found += [n for table, _ in hands for n in table["n"].to_pylist()]
+        sizes = [size for _, steps in hands for size, _ in steps]
+        assert len(sizes) == deal.batch_count(count) and max(sizes, default=0) <= batch_size
+        counts.append(len(sizes))
+    assert sorted(found) == list(range(count))
+    assert (min(counts) == max(counts)) == (count >= max(counts) * world_size)
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
@@ -180,8 +196,42 @@ def test_an_epoch_has_its_own_order_and_augmentations(tdc):
     assert sorted(ids(first)) == sorted(map(tuple, stored(tdc, column="input_ids")))
     assert numbers(first) != numbers(second) and sorted(numbers(first)) == sorted(numbers(second))
     assert len(set(ids(first)) & set(ids(second))) < 0.1 * len(ids(first))
-    assert plain(again) == plain(first) == plain(loader)
+    assert plain(again) == plain(first) and plain(loader) == plain(second)
     assert plain(at_epoch(tdc.dataloader("validation"), 3)) == plain(tdc.dataloader("validation"))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_each_pass_is_the_next_epoch_and_a_look_is_none(tdc, options):
+    epochs = [plain(at_epoch(tdc.dataloader(batch_size=8), epoch)) for epoch in range(5)]
+    loader = tdc.dataloader(batch_size=8, **options)
+    assert plain(islice(loader, 1)) == epochs[0][:1]
+    assert plain(loader) == epochs[0]
+    assert plain(islice(loader, 2)) == epochs[1][:2]
+    assert plain(loader) == epochs[2]
+    left_open = iter(loader)
+    next(left_open)
+    assert [plain(loader), plain(loader)] == epochs[3:]
+    assert loader.state_dict()["epoch"] == 4
+
+
+def test_a_pass_within_a_pass_leaves_the_state(tdc):
+    loader = tdc.dataloader(batch_size=8)
+    outer = iter(loader)
+    start = plain(islice(outer, 3))
+    state = loader.state_dict()
+    next(iter(loader))
+    list(loader)
+    assert loader.state_dict() == state
+    assert start + plain(outer) == plain(tdc.dataloader(batch_size=8))
+
+
+def test_a_resumed_loader_goes_on_through_the_epochs_by_itself(tdc):
+    loader, resumed = at_epoch(tdc.dataloader(batch_size=8), 1), tdc.dataloader(batch_size=8)
+    start = plain(islice(loader, 3))
+    resumed.load_state_dict(loader.state_dict())
+    next(iter(resumed))
+    assert start + plain(resumed) == plain(at_epoch(loader, 1))
+    assert plain(resumed) == plain(at_epoch(loader, 2))
 
 
 @pytest.mark.parametrize("epoch", [-1, 1.5, None])
@@ -270,13 +320,14 @@ def test_persistent_workers_follow_epochs_and_states(tdc):
     state = kept.state_dict()
     assert plain(at_epoch(kept, 2)) == plain(at_epoch(reference, 2))
     kept.load_state_dict(state)
-    assert start + plain(kept) == plain(at_epoch(reference, 1)) == plain(kept)
+    assert start + plain(kept) == plain(at_epoch(reference, 1)) == plain(at_epoch(kept, 1))
 
 
 @pytest.mark.parametrize("leaves_the_loop", [False, True])
 def test_a_state_from_the_end_goes_on_with_the_next_epoch(tdc, leaves_the_loop):
     loader, resumed = at_epoch(tdc.dataloader(batch_size=8), 1), tdc.dataloader(batch_size=3)
-    list(islice(loader, len(list(loader)) + leaves_the_loop))
+    count = len(list(loader))
+    list(islice(at_epoch(loader, 1), count + leaves_the_loop))
     resumed.load_state_dict(loader.state_dict())
     passes = [ids(at_epoch(resumed, epoch)) for epoch in range(resumed.epoch, 3)]
     assert passes == [[], ids(at_epoch(loader, 2))]

@@ -220,3 +220,49 @@ def test_lightning_gets_fresh_epochs_and_resumes(prepare, kind, stop, tmp_path):
     expected = [batch["input_ids"].tolist() for epoch in range(3) for batch in (loader.set_epoch(epoch) or loader)]
     assert fit() == expected
     assert fit(tmp_path / f"step={stop}.ckpt") == expected[stop:]
+
+
+@pytest.mark.parametrize("stop", [None, "mid-epoch", "epoch's end"])
+def test_lightning_trains_and_validates_epochs_of_changing_length(tmp_path, load_tokenizer, stop):
+    import lightning
+
+    texts = {"train": {"text": [f"sweater {n}" for n in range(30)]}}
+    longer = [lambda text: text + " more" * random.randrange(12)]
+    tdc = TextDataController(texts, "text", content_augmentations=longer, val_ratio=2, verbose=False)
+    tdc.process_and_tokenize(load_tokenizer("openai-community/gpt2"), max_length=16, pack="whole")
+    loader = tdc.dataloader(batch_size=1)
+    epochs = [[batch["input_ids"].tolist() for batch in loader] for _ in range(5)]
+    assert min(map(len, epochs)) < len(epochs[0]) < max(map(len, epochs))
+
+    class Watcher(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch):
+            self.seen.append(batch["input_ids"].tolist())
+            return self.weight.sum()
+
+        def validation_step(self, batch):
+            self.seen.append("validated")
+
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 5 * len(epochs[0])
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(checkpoint=None):
+        every = {"every_n_epochs": 1} if stop == "epoch's end" else {"every_n_train_steps": len(epochs[0]) + 3}
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **every)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(max_epochs=5, accelerator="cpu", callbacks=saving, num_sanity_val_steps=0, **quiet)
+        module = Watcher()
+        trainer.fit(module, tdc.dataloader(batch_size=1), tdc.dataloader("validation"), ckpt_path=checkpoint)
+        return module.seen
+
+    expected = [event for epoch in epochs for event in [*epoch, "validated"]]
+    assert fit() == expected
+    if stop == "mid-epoch":
+        assert fit(tmp_path / f"step={len(epochs[0]) + 3}.ckpt") == expected[len(epochs[0]) + 4 :]
+    elif stop:
+        step = len(epochs[0]) + len(epochs[1])
+        assert fit(tmp_path / f"step={step}.ckpt") == expected[step + 2 :]

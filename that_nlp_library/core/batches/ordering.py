@@ -10,6 +10,7 @@ __all__ = ['SHUFFLE_WINDOW', 'BATCHES_PER_LENGTH_WINDOW', 'WINDOW_BYTES', 'windo
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,19 @@ def spread_pieces(
         yield piece
 
 # %% ../../../nbs/core/batches/ordering.ipynb #ab8d6cc3
+def _with_short_end_joined(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    "`tables`, of which a last one with fewer than `rows` is joined to the one before."
+    held = None
+    for table in tables:
+        if held is not None and len(table) < rows:
+            table = pa.concat_tables([held, table])
+        elif held is not None:
+            yield held
+        held = table
+    if held is not None:
+        yield held
+
+
 @dataclass(frozen=True)
 class Deal:
     "How an order is cut into one rank's batches."
@@ -108,7 +122,7 @@ class Deal:
     batch_size: int
     rank: int = 0
     world_size: int = 1
-    even: bool = True  # whether all ranks get the same number of batches
+    even: bool = True  # whether rows may be repeated to give all ranks the same number of batches
     drop_last: bool = False
     fills: bool = False  # fill the last step with repeated rows, which Accelerate cuts off when it gathers
 
@@ -128,27 +142,36 @@ class Deal:
         start = self.rank * each + min(self.rank, extra)
         return range(start, start + each + (self.rank < extra))
 
+    @property
+    def _spreads(self) -> bool:
+        return self.world_size > 1 and self.batch_size > 1 and not (self.even or self.drop_last or self.fills)
+
+    def _step_sizes(self, rows: int) -> list[int]:
+        "The rows of each step, if there are `rows` in all."
+        whole, last = divmod(rows, self.step_rows)
+        sizes = [self.step_rows] * whole
+        if self._spreads and whole and 0 < last < self.world_size:
+            sizes[-1] -= self.world_size - last
+            last = self.world_size
+        return [*sizes, last] if last else sizes
+
     def batch_count(self, rows: int) -> int:
-        return rows // self.step_rows + bool(self._share(rows % self.step_rows))
+        early = max(rows // self.step_rows - 1, 0)
+        return early + sum(bool(self._share(size)) for size in self._step_sizes(rows - early * self.step_rows))
 
     def hands(
         self, tables: Iterable[pa.Table], task_rows: int, worker: int = 0, workers: int = 1
     ) -> Iterator[tuple[pa.Table, list[tuple[int, int]]]]:
         "Tables of about `task_rows`, with the size of each batch in them and of its step. Workers take turns."
         turn = workers * self.step_rows
-        for table in rechunk(tables, max(task_rows // self.batch_size, 1) * turn, turn):
-            steps = [
-                (start, min(self.step_rows, len(table) - start))
-                for start in range(worker * self.step_rows, len(table), turn)
-            ]
+        tables = rechunk(tables, max(task_rows // self.batch_size, 1) * turn, turn)
+        for table in _with_short_end_joined(tables, self.world_size) if self._spreads else tables:
+            step_sizes = self._step_sizes(len(table))
+            steps = list(zip(accumulate(step_sizes, initial=0), step_sizes, strict=False))[worker::workers]
             shares = [(start, rows, share) for start, rows in steps if (share := self._share(rows))]
             sizes = [(len(share), rows) for _, rows, share in shares]
             if turn == self.batch_size and sum(size for size, _ in sizes) == len(table):
                 yield table, sizes
             elif sizes:
-                yield (
-                    table.take(
-                        np.concatenate([np.arange(s.start, s.stop) % rows + start for start, rows, s in shares])
-                    ),
-                    sizes,
-                )
+                places = [np.arange(share.start, share.stop) % rows + start for start, rows, share in shares]
+                yield table.take(np.concatenate(places)), sizes
