@@ -187,8 +187,8 @@ def test_a_plain_trainer_saves_a_checkpoint_with_a_vocab(tmp_path):
 
 
 @KINDS
-@pytest.mark.parametrize("stop", [3, 4, 6])
-def test_lightning_gets_fresh_epochs_and_resumes(prepare, kind, stop, tmp_path):
+@pytest.mark.parametrize(("stop", "estimates"), [(3, False), (4, False), (6, False), (6, True)])
+def test_lightning_gets_fresh_epochs_and_resumes(prepare, kind, stop, estimates, tmp_path):
     import lightning
 
     tdc = prepare(kind, "reviews")
@@ -206,6 +206,8 @@ def test_lightning_gets_fresh_epochs_and_resumes(prepare, kind, stop, tmp_path):
             return tdc.dataloader(batch_size=16)
 
         def configure_optimizers(self):
+            if estimates:
+                assert self.trainer.estimated_stepping_batches == (12 if kind is TextDataController else -1)
             return torch.optim.SGD(self.parameters(), 0.1)
 
     def fit(checkpoint=None):
@@ -222,17 +224,17 @@ def test_lightning_gets_fresh_epochs_and_resumes(prepare, kind, stop, tmp_path):
     assert fit(tmp_path / f"step={stop}.ckpt") == expected[stop:]
 
 
-@pytest.mark.parametrize("stop", [None, "mid-epoch", "epoch's end"])
+@pytest.mark.parametrize("stop", ["mid-epoch", "epoch's end"])
 def test_lightning_trains_and_validates_epochs_of_changing_length(tmp_path, load_tokenizer, stop):
     import lightning
 
-    texts = {"train": {"text": [f"sweater {n}" for n in range(30)]}}
+    texts = {"train": {"text": [f"sweater {n}" for n in range(60)]}}
     longer = [lambda text: text + " more" * random.randrange(12)]
     tdc = TextDataController(texts, "text", content_augmentations=longer, val_ratio=2, verbose=False)
     tdc.process_and_tokenize(load_tokenizer("openai-community/gpt2"), max_length=16, pack="whole")
     loader = tdc.dataloader(batch_size=1)
     epochs = [[batch["input_ids"].tolist() for batch in loader] for _ in range(5)]
-    assert min(map(len, epochs)) < len(epochs[0]) < max(map(len, epochs))
+    assert len({len(epoch) for epoch in epochs}) > 2
 
     class Watcher(lightning.LightningModule):
         def __init__(self):
@@ -263,6 +265,6 @@ def test_lightning_trains_and_validates_epochs_of_changing_length(tmp_path, load
     assert fit() == expected
     if stop == "mid-epoch":
         assert fit(tmp_path / f"step={len(epochs[0]) + 3}.ckpt") == expected[len(epochs[0]) + 4 :]
-    elif stop:
+    else:
         step = len(epochs[0]) + len(epochs[1])
         assert fit(tmp_path / f"step={step}.ckpt") == expected[step + 2 :]

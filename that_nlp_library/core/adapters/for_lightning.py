@@ -43,6 +43,13 @@ def reading_of(loader: Any) -> Reading:
     return Reading(getattr(loop._data_fetcher, "prefetch_batches", 0), epoch)
 
 # %% ../../../nbs/core/adapters/for_lightning.ipynb #4caec850
+def _load_forgotten_states(loop: Any) -> None:
+    "A module that asks for `estimated_stepping_batches` has the loaders set up before their states are read."
+    if loop.restarting and loop._combined_loader_states_to_load:
+        loop._load_combined_loader_states()
+        iter(loop._data_fetcher)
+
+
 def _count_batches_again(loop: Any, loader: Any) -> None:
     trainer, combined = loop.trainer, loop._combined_loader
     if loop._data_fetcher.length is None:
@@ -66,8 +73,11 @@ class EpochSampler:
 
     def set_epoch(self, epoch: int) -> None:
         loader = self._loader()
+        loop = _training_loop(loader)
+        if loop:
+            _load_forgotten_states(loop)
         loader.set_epoch(epoch)
-        if loop := _training_loop(loader):
+        if loop:
             _count_batches_again(loop, loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
