@@ -19,6 +19,7 @@ import numpy as np
 
 from .errors import InputTypeError, ThatNlpError
 from .locks import ProcessLock
+from .opened_files import user_call
 from .randomness import Keys, global_state, globals_restored, seed_globals
 
 # %% ../../../nbs/core/base/user_functions.ipynb #72dcf118
@@ -128,8 +129,9 @@ class UserFunction:
     def _call(self, fn: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
         results: list[Any] = []
         try:
-            for value in values:
-                results.append(fn(value))
+            with user_call():
+                for value in values:
+                    results.append(fn(value))
         except Exception as error:
             raise RowFailure(self.name, len(results), values[len(results)]) from error
         return results

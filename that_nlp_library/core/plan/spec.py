@@ -92,6 +92,7 @@ class Spec:
             task.nested_columns,
             everything,
             verbatim=task.verbatim_columns,
+            numbers=[head.name for head in task.head_specs if head.regression and not head.transform],
             opener=task.open,
         )
 

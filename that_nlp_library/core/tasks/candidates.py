@@ -117,7 +117,8 @@ class Candidates:
             values = strings_of(cells) if cells.type in (pa.string(), pa.large_string()) else cells.to_pylist()
             if is_decoded(self.feature(column)):
                 values = self.source.features.decode_column(values, column)
-            self._values[column] = list(map(parsed, values)) if column in self.nested else values
+            is_json = column in self.nested or column in self.source.json_texts
+            self._values[column] = list(map(parsed, values)) if is_json else values
         values = self._values[column]
         return values if len(self) == len(values) else [values[place] for place in self.places.tolist()]
 
@@ -129,7 +130,7 @@ class Candidates:
     def records(self) -> list[dict[str, Any]]:
         "Each row as a dict."
         names = self.table.column_names
-        return [dict(zip(names, row, strict=True)) for row in zip(*map(self.values, names), strict=True)]
+        return [dict(zip(names, row, strict=True)) for row in zip(*map(self.filter_values, names), strict=True)]
 
     def set_values(self, column: str, values: Iterable[Any]) -> None:
         "Change what `values` gives from now on."

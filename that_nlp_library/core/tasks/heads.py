@@ -20,6 +20,7 @@ from ..base.columns import some
 from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..base.user_functions import RowFailure, excerpt
+from ..read.numbers import as_number
 from .head_specs import HeadSpec
 
 # %% ../../../nbs/core/tasks/heads.ipynb #c53dae31
@@ -134,7 +135,7 @@ class Head:
         if (value := tidy(value)) is None:
             return None
         if self.regression:
-            if abs(number := float(value)) > float(np.finfo(np.float32).max):
+            if abs(number := as_number(value)) > float(np.finfo(np.float32).max):
                 raise InputError("a target must be finite as a 32-bit float. Drop such rows with filters.between")
             return None if number != number else number
         several = isinstance(value, list)
