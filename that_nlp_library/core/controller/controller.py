@@ -278,7 +278,7 @@ class Controller:
         do_filtering: bool = False,  # apply `filter_dict`
     ) -> Dataset:
         "`prepare_test_dataset` for texts at hand."
-        return self.prepare_test_dataset(columns_from_raws(content, self._rows.spec), do_filtering)
+        return self.prepare_test_dataset(columns_from_raws(content, self._plan), do_filtering)
 
     def report(
         self,

@@ -23,7 +23,6 @@ from ..base.tally import Tally
 from ..base.user_functions import serving
 from ..base.workers import Pace
 from ..plan.plan import Plan
-from ..plan.spec import Spec
 from .run import finish
 from .text_stage import TextStage
 from ..read.read_options import ReadOptions
@@ -33,9 +32,10 @@ from ..select.selection import Selection
 from ..tasks.candidates import BAD_ROW
 
 # %% ../../../nbs/core/process/inference.ipynb #3f9632bd
-def columns_from_raws(content: Any, spec: Spec) -> dict[str, list[Any]]:
+def columns_from_raws(content: Any, plan: Plan) -> dict[str, list[Any]]:
     "A dict of columns from one input, a list of inputs, or a dict of either. Plain inputs get empty metadata."
-    columns = spec.task.from_raws(content)
+    spec = plan.spec
+    columns = plan.task.from_raws(content)
     if isinstance(content, Mapping):
         return columns
     return dict.fromkeys(spec.metadatas, [None] * len(columns[spec.task.inputs[0]])) | columns

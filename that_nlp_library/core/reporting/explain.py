@@ -126,7 +126,7 @@ def explain_new(plan: Plan, options: ReadOptions, content: Any) -> Explanation:
     spec = replace(plan.spec, cols_to_keep=())
     columns = {
         name: values
-        for name, values in columns_from_raws(content, spec).items()
+        for name, values in columns_from_raws(content, plan).items()
         if spec.task.labels_on_tokens or name not in set(spec.task.label_columns) - set(spec.text_columns)
     }
     row, stage = TestSets(replace(plan, spec=spec), options).selected(columns, filtering=False)
