@@ -229,8 +229,10 @@ class Controller:
         **kwargs: Any,  # for `DataLoader`, such as `pin_memory`; a `collate_fn` gets a list of unpadded rows
     ) -> "TextDataLoader":
         "Batches of `input_ids`, `attention_mask` and `labels` for this rank."
+        from that_nlp_library.core.batches.batch_dataset import Batches
         from that_nlp_library.core.batches.collate import Collator
-        from that_nlp_library.core.batches.loader import Batches, TextDataLoader, rank_and_world
+        from that_nlp_library.core.batches.loader import TextDataLoader
+        from that_nlp_library.core.batches.ranks import rank_and_world
 
         multiple = None if pad_to_multiple_of is None else positive("pad_to_multiple_of", pad_to_multiple_of)
         collator = Collator(self._plan, multiple, listed(keep))
