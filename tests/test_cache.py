@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import functools
 import importlib
 import os
 import signal
@@ -10,6 +11,7 @@ import threading
 
 import datasets
 import pandas as pd
+import pyarrow
 import pytest
 from processes import finish, start
 
@@ -99,6 +101,52 @@ def test_a_changed_helper_in_the_users_module_misses(entries, csv, tmp_path, mon
         module = importlib.reload(importlib.import_module("my_cleaning"))
         text = texts(csv, content_transformations=module.clean)[0]["train"][0]["text"]
         assert text == getattr(text, method)()
+
+
+def read_plainly(folder):
+    return (folder / "end.txt").read_text() if (folder / "end.txt").exists() else ""
+
+
+def read_all(folder):
+    return "".join(path.read_text() for path in folder.iterdir())
+
+
+@pytest.mark.parametrize(("read", "num_proc"), [(read_plainly, 1), (read_plainly, 2), (read_all, 1)])
+def test_the_cache_follows_a_file_that_a_function_reads(entries, csv, tmp_path, monkeypatch, read, num_proc):
+    (folder := tmp_path / "words").mkdir()
+    steps = {"content_transformations": lambda text: text + read(folder), "num_proc": num_proc, "batch_size": 2}
+    for end in "!?":
+        (folder / ("end.txt" if read is read_plainly else str(ord(end)))).write_text(end)
+        made = texts(csv, **steps)
+        assert made[0]["train"][0]["text"].endswith(read(folder))
+        with monkeypatch.context() as patch:
+            patch.setattr(MemoryRows, "compute", None)
+            assert texts(csv, **steps) == made
+
+
+def test_a_file_that_is_read_unseen_or_remembered(entries, csv, tmp_path):
+    path = str(tmp_path / "end.txt")
+    remembered = functools.cache(lambda: pyarrow.OSFile(path).read().decode())
+    step = {"content_transformations": lambda text: text + remembered()}
+    for end in "!?":
+        (tmp_path / "end.txt").write_text(end)
+        texts(csv, **step)  # the second time, with the old text in memory
+        remembered.cache_clear()
+        assert texts(csv, **step)[0]["train"][0]["text"].endswith(end)
+
+
+def test_a_file_that_a_function_only_writes_costs_no_hit(entries, csv, tmp_path):
+    (log := tmp_path / "log.txt").write_text("")
+
+    def logged(text):
+        with log.open("a") as file:
+            file.write(".")
+        return text
+
+    texts(csv, content_transformations=logged)
+    calls = log.read_text()
+    texts(csv, content_transformations=logged)
+    assert log.read_text() == calls != ""
 
 
 def test_what_cannot_be_fingerprinted_runs_again(entries, csv):

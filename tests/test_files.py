@@ -218,7 +218,7 @@ def test_an_optional_column_may_be_in_some_files_only(save):
 
 
 @pytest.mark.parametrize("block_bytes", [999, 2**20])
-@pytest.mark.parametrize("value", ["2.5", "007", "few"])
+@pytest.mark.parametrize("value", ["2.5", "007", "5 or 6"])
 def test_a_later_value_that_breaks_the_type(save, block_bytes, value):
     path = save("text,stars\n" + '"a\nb",1\n' * 10_000 + f"c,{value}\n")
     with pytest.raises(ValueError, match=rf"data\.csv, line 20002: '{value}' in the column 'stars'.*column_types="):

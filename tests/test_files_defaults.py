@@ -101,7 +101,9 @@ def test_no_rows_of_a_folder_are_passed_over(save, folder):
         ("\t", ["1'250.75", "-1 250"], [1250.75, -1250]),
         (",", ["n/a", "5", "#DIV/0!", "\\N", " NULL"], [None, 5, None, None, None]),
         (",", ["NA", "EU"], ["NA", "EU"]),
-        (",", ["1,250", "8"], ["1,250", "8"]),
+        (",", ["1,250", "8"], [1250, 8]),
+        (",", ["1,250", "8,20"], ["1,250", "8,20"]),
+        (",", ["12", "13", "A 14"], ["12", "13", "A 14"]),
     ],
 )
 def test_numbers_as_people_write_them(sep, cells, expected, save):
@@ -129,6 +131,29 @@ def test_a_word_among_numbers_fools_no_filter(kind, word, name, save):
     frame = pd.DataFrame({"text": list("abc"), "stars": [3, 4, word]})
     path = save(name, frame.to_csv() if name == "a.csv" else frame.to_json(orient="records", lines=True))
     assert column(path, kind=kind, filter_dict={"stars": lambda stars: stars != 3})["train"] == ["b", "c"]
+
+
+@both
+@pytest.mark.parametrize(("cells", "expected"), [(["19,5", "3"], [19.5, 3]), (["1,250", "950"], [1250, 950])])
+def test_a_regression_needs_numbers(kind, cells, expected, save):
+    path = save("a.csv", pd.DataFrame({"text": ["a", "b"], "x": cells}).to_csv())
+    assert column(path, "label", kind, label_names="x", sup_types="regression")["train"] == expected
+
+
+@both
+def test_derive_gets_json_values_whatever_their_kinds(kind, save):
+    rows = [{"turns": [{"args": None}, {"args": "none"}]}, {"turns": [{"args": {"a": 1}}]}]
+    path = save("a.jsonl", "\n".join(map(json.dumps, rows)))
+    found = column(path, kind=kind, derive={"text": lambda row: repr(row["turns"])})["train"]
+    assert found == [repr(row["turns"]) for row in rows]
+
+
+def test_another_word_among_numbers(save):
+    path = save("a.csv", "text,stars\na,\nb,5\nc,?\n" + "d,4\n" * 3)
+    for read in (read_table, lambda path: column(path, cols_to_keep="stars")):
+        with pytest.raises(ValueError, match=r"line 4: '\?'.*na_values=.*column_types="):
+            read(path)
+    assert read_table(path, na_values="?")["stars"][:] == [None, 5, None, 4, 4, 4]
 
 
 def test_a_late_word_for_a_missing_number(save):

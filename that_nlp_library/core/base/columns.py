@@ -32,7 +32,7 @@ class WantedColumns(NamedTuple):
     verbatim: Sequence[str] = ()  # texts or lists of texts, but never numbers
     spare: Sequence[str] = ()  # optional columns that no file is searched for: a row of JSON that lacks one has null
     lines_are_cells: bool = False  # a line of plain text may be a number, as a cell of a CSV may
-    numbers: Sequence[str] = ()  # a number is needed, so 19,5 and 1,250 are no lists
+    numbers: Sequence[str] = ()  # a number is needed, so 19,5 is no list
     opener: Callable[..., Any] | None = None  # stands in for `open_source`, to read the layouts that a task knows
 
 # %% ../../../nbs/core/base/columns.ipynb #67319284

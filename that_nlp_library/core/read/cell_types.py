@@ -24,6 +24,7 @@ from that_nlp_library.core.read.numbers import (
     MarkGuess,
     all_match,
     as_plain_numbers,
+    grouped_pattern,
     matches,
     plain_pattern,
 )
@@ -159,14 +160,6 @@ def _first_value(cells: Any) -> int:
         return next((row for row, value in enumerate(cells) if value not in (None, "", [], {})), -1)
     return int(pc.index(pc.is_valid(_trimmed(cells) if cells.type == pa.string() else cells), True).as_py())
 
-
-def _is_mostly_numbers(cells: Any) -> bool:
-    if isinstance(cells, list):
-        cells = pa.array([str(cell) for cell in cells if cell is not None], pa.string())
-    if not _is_text(cells.type):
-        return False
-    return (pc.mean(matches(_trimmed(cells), plain_pattern("."))).as_py() or 0) >= 0.5
-
 # %% ../../../nbs/core/read/cell_types.ipynb #641b4716
 class TypeGuess:
     "The type of one column, from the blocks that it is shown in order."
@@ -179,12 +172,14 @@ class TypeGuess:
         self.has_number_texts = False  # whether it is text, but most of its cells are numbers
         self.has_nested = False  # whether a cell is a list or an object
         self.doubt: tuple[str, str] | None = None  # the place and text of a number that has two readings
+        self.stray: tuple[str, str] | None = None  # those of a word among numbers
         self._options = options
         self._rows_left = rows
         self._of_numbers = of_numbers
         self._may_group = not (of_classes or options.lenient)
         self._fractions: dict[float, str] | None = {} if of_classes else None  # how each is spelled
         self._marks: dict[str, MarkGuess] = {}  # by the usual marks, which differ between files
+        self._numbers = 0
         self._has_words = False
         self._has_empty_lists = False
 
@@ -209,7 +204,7 @@ class TypeGuess:
         stop = first + int(min(self._rows_left, len(cells) - first))
         self._has_words |= cells is not given and cells[:stop] != given[:stop]
         self._rows_left -= stop - first
-        cells, had_numbers = cells[first:stop], _is_number(self.type)
+        cells = cells[first:stop]
         self.has_nested |= isinstance(cells, list) and not {list, dict}.isdisjoint(map(type, cells))
         try:
             if block.typed:
@@ -221,7 +216,19 @@ class TypeGuess:
             self.type = pa.string()
         if self.type == pa.string():
             with suppress(UnicodeError):  # reported with its line, when the rows are read
-                self.has_number_texts = had_numbers or _is_mostly_numbers(cells)
+                self._see_why_text(cells, block, first)
+        elif _is_number(self.type):
+            self._numbers += len(cells) - (cells.count(None) if isinstance(cells, list) else cells.null_count)
+
+    def _see_why_text(self, cells: Any, block: Block, first: int) -> None:
+        if isinstance(cells, list):
+            cells = pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
+        cells = _trimmed(cells.cast(pa.string())) if _is_text(cells.type) else pa.array([], pa.string())
+        is_number = matches(cells, f"{plain_pattern('.,')}|{grouped_pattern('.')}")
+        share = (self._numbers + len(cells.filter(is_number))) / max(self._numbers + len(cells) - cells.null_count, 1)
+        self.has_number_texts = share >= 0.5
+        if share >= 0.8 and not block.typed and (row := pc.index(matches(cells, r"\D+"), True).as_py()) >= 0:
+            self.stray = block.place(first + row), cells[row].as_py()
 
     def _see_texts(self, cells: pa.Array, block: Block, first: int) -> pa.DataType:
         "Whole numbers, as long as the cells may be numbers at all: `result` knows whether they have fractions."

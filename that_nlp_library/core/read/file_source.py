@@ -230,6 +230,25 @@ class FileSource:
                     if all(guess.done for guess in guesses.values()):
                         break
 
+    def _refuse_doubts(self, name: str, guess: TypeGuess) -> None:
+        if guess.doubt:
+            place, cell = guess.doubt
+            self._file(0).refuse(
+                f"{place}: the point of {cell!r} in the column {name!r} may be a decimal mark, or may group "
+                "thousands. Pass decimal='.' for the first, or decimal=',' for the second.",
+                "decimal",
+            )
+        # Tests compare such cells as numbers, and labels have checks of their own. A copy would just be text.
+        is_copied = name in self.wanted.kept or (self._reads_all and not self.wanted.everything)
+        if guess.stray and is_copied and name not in (*self.wanted.classes, *(self.options.column_types or ())):
+            place, cell = guess.stray
+            self._file(0).refuse(
+                f"{place}: {cell!r:.60} stands among the numbers of the column {name!r}. Pass na_values={[cell]!r:.60} "
+                f"if it marks a missing one, or column_types={{{name!r}: 'str'}} to read the column as text.",
+                "na_values",
+                "column_types",
+            )
+
     def _find_types(
         self, first: Reader, names: list[str], text_columns: Sequence[str], rows: float
     ) -> dict[str, ColumnType]:
@@ -246,13 +265,8 @@ class FileSource:
         types = dict(known)
         for name, guess in (guesses | marks).items():
             found = guess.result()
+            self._refuse_doubts(name, guess)
             if guess.doubt:
-                place, cell = guess.doubt
-                self._file(0).refuse(
-                    f"{place}: the point of {cell!r} in the column {name!r} may be a decimal mark, or may group "
-                    "thousands. Pass decimal='.' for the first, or decimal=',' for the second.",
-                    "decimal",
-                )
                 found = replace(found, marks={**found.marks, ".,": "."})
             types[name] = replace(known[name], marks=found.marks) if name in marks else found
         texts = {name: guess for name, guess in guesses.items() if types[name].type == pa.string()}

@@ -102,6 +102,4 @@ class MarkGuess:
         if not fitting:
             return None
         mark = "," if len(fitting) == 2 and "," in self.with_fractions else "".join(fitting)
-        is_grouped = set(mark) <= self.with_groups
-        is_evident = mark in self.with_fractions if is_grouped else mark in self.usual
-        return mark if is_needed or is_evident else None
+        return mark if is_needed or mark in self.usual or mark in self.with_groups else None
