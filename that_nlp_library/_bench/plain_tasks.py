@@ -48,8 +48,9 @@ def place_tags(batch: Batch, tokenizer: Any, tag_ids: Mapping[str, int]) -> Any:
 def place_answers(batch: Batch, tokenizer: Any, max_length: int = 384, stride: int = 128) -> Any:
     "Windows of each context, with the tokens at which the first answer starts and ends."
     windows = {"truncation": "only_second", "max_length": max_length, "stride": stride}
+    questions = [question.strip() for question in batch["question"]]
     outputs = tokenizer(
-        batch["question"], batch["context"], return_overflowing_tokens=True, return_offsets_mapping=True, **windows
+        questions, batch["context"], return_overflowing_tokens=True, return_offsets_mapping=True, **windows
     )
     offsets, firsts, lasts = outputs.pop("offset_mapping"), [], []
     for window, row in enumerate(outputs.pop("overflow_to_sample_mapping")):
