@@ -32,10 +32,10 @@ def share_or_count(name: str, value: Any) -> int | float | None:
         return int(value)
     if isinstance(value, Real) and 0 < float(value) < 1:
         return float(value)
-    raise InputError(f"{name} must be a share between 0 and 1, a whole number of rows or None, not {value!r}.")
+    raise InputError(f"{name} must be a share between 0 and 1, a whole number of rows or None, not {value!r}.", name)
 
 
 def positive(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name} must be a whole number from 1 up, not {value!r}.")
+        raise InputError(f"{name} must be a whole number from 1 up, not {value!r}.", name)
     return int(value)
