@@ -8,9 +8,10 @@ from datetime import timedelta
 from pathlib import Path
 
 import datasets
+import tiny_training
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from transformers import AutoModelForSequenceClassification, BertConfig, Trainer, TrainingArguments
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
@@ -138,4 +139,43 @@ def look_around(rank, world_size, folder, pipe):
             n for batch in ours.accelerator.prepare(tdc.dataloader("train", BATCH_SIZE)) for n, _ in rows_of(batch)
         ]
     pipe.send(found)
+    dist.barrier()
+
+
+def weighted_step(folder, size, accumulated):
+    tdc = tiny_training.declared(folder, "heads", cols_to_keep="trust")
+    args = tiny_training.arguments(folder / "out", size, accumulated, label_smoothing_factor=0.1)
+    return tiny_training.trained(folder, "heads", tdc, args, class_weights=True, sample_weights="trust")
+
+
+def compare_with_trainer(rank, world_size, folder, pipe):
+    """Sends how far our weights are from a plain Trainer's, a weighted step, and what is generated."""
+    join(rank, world_size, folder)
+    found = {task: tiny_training.difference_from_trainer(folder, task, folder / "out") for task in tiny_training.TASKS}
+    tdc = tiny_training.declared(folder, "completion")
+    args = tiny_training.arguments(folder / "out", predict_with_generate=True, per_device_eval_batch_size=2)
+    trainer = TextTrainer(tiny_training.new_model(folder, "completion", tdc), args, controller=tdc)
+    answers = tdc.decode(trainer.predict(trainer.eval_dataset, max_new_tokens=2).label_ids)
+    pipe.send({"differences": found, "weighted": weighted_step(folder, 2, 4).tolist(), "answers": answers})
+    dist.barrier()
+
+
+def share_a_model(rank, world_size, folder, pipe):
+    """Sends the batches of each half of a tensor-parallel model, and what is gathered from them."""
+    join(rank, world_size, folder)
+    ParallelismConfig._validate_accelerator = lambda self, accelerator: None  # it wants GPUs
+    tdc = tiny_training.declared(folder, "classes")
+    early = tdc.dataloader()
+    args = tiny_training.arguments(
+        folder / "out", per_device_eval_batch_size=2, parallelism_config=ParallelismConfig(tp_size=2)
+    )
+    trainer = TextTrainer(tiny_training.new_model(folder, "classes", tdc), args, controller=tdc)
+    trainer.accelerator.prepare_model = lambda model, **_: model  # only the batches are under test
+    loaders = {
+        "trainer": trainer.get_train_dataloader(),
+        "own": trainer.accelerator.prepare(tdc.dataloader("train", 2)),
+    }
+    found = {name: [batch["input_ids"].tolist() for batch in loader] for name, loader in loaders.items()}
+    labels = trainer.predict(trainer.eval_dataset).label_ids.tolist()
+    pipe.send(found | {"gathered": labels, "early": error_of(lambda: iter(early))})
     dist.barrier()

@@ -6,6 +6,9 @@ import shutil
 import pandas as pd
 import pytest
 import ranks
+import tiny_training
+import torch
+from accelerate.state import AcceleratorState
 from ranks import BATCH_SIZE, EPOCHS, SAVE_EVERY
 
 pytestmark = pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="needs forkserver")
@@ -97,3 +100,27 @@ def test_defaults_guards_and_a_plain_trainer_on_two_ranks(folder, needs_text_tra
         trained = set(one["trainer"] + other["trainer"])
         assert len(trained) == 4 * 2 * BATCH_SIZE and trained <= set(train if kind == "eager" else train[:32])
         assert one["predicted"] == validation
+
+
+@pytest.fixture
+def tiny(tmp_path, roberta, needs_text_trainer):
+    tiny_training.write_checkpoints(tmp_path, roberta)
+    return tmp_path
+
+
+def test_two_ranks_train_as_a_plain_trainer_and_weigh_as_one_rank(tiny):
+    first, second = launch(ranks.compare_with_trainer, 2, tiny)
+    assert first == second
+    assert first["differences"] == dict.fromkeys(tiny_training.TASKS, 0)
+    assert first["answers"] == tiny_training.columns(21)["reply"][14:]
+    with torch.random.fork_rng():
+        alone = ranks.weighted_step(tiny, 14, 1)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert torch.allclose(torch.tensor(first["weighted"]), alone, atol=1e-5)
+
+
+def test_the_processes_of_one_model_get_the_same_batches(tiny):
+    first, second = launch(ranks.share_a_model, 2, tiny)
+    assert first == second and len(first["trainer"]) == len(first["own"]) == 7
+    assert first["gathered"] == tiny_training.declared(tiny, "classes").main_ddict["validation"]["label"][:]
+    assert "ranks were grouped" in first["early"]

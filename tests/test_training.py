@@ -170,8 +170,9 @@ def test_every_epoch_of_packs_runs_to_its_end(tmp_path, load_tokenizer, needs_te
     )
     tdc.process_and_tokenize(load_tokenizer("openai-community/gpt2"), 48, pack="whole", add_eos=True)
     model, seen, loader = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1)), [], tdc.dataloader(batch_size=1)
+    trainer = trainer_of(tdc, tmp_path, model, num_train_epochs=3, save_strategy="no")
     model.register_forward_pre_hook(lambda _, args, batch: seen.append(len(batch["input_ids"])), with_kwargs=True)
-    trainer_of(tdc, tmp_path, model, num_train_epochs=3, save_strategy="no").train()
+    trainer.train()
     sizes = [loader.set_epoch(epoch) or len(loader) for epoch in range(3)]
     assert sum(seen) == sum(sizes) and len(set(sizes)) > 1
 

@@ -20,7 +20,7 @@ from ..base.errors import InputError
 from .batch_dataset import Batches
 from .feeds import Order
 from .loader_state import END, LoaderStates, Place, is_count
-from .ranks import check_ranks_unchanged, rank_and_world, running_ranks  # noqa: F401
+from .ranks import check_ranks_unchanged, running_ranks
 
 # %% ../../../nbs/core/batches/loader.ipynb #d49ce3b8
 @dataclass(eq=False)
