@@ -166,10 +166,12 @@ class JsonReader(Reader):
     def __init__(self, file: InputFile, wanted: Sequence[str] = ()) -> None:
         self.file, self.names = file, []
         with closing(file.texts(2**12)) as texts:
-            first = next((text.lstrip()[0] for text in texts if text.strip()), None)
-        if first is None:
+            head = next((text.lstrip() for text in texts if text.strip()), None)
+        if head is None:
             raise file.empty()
-        self._rows: Callable[..., _Rows] = _array_rows if first == "[" else _line_rows
+        first = head[0]
+        has_pairs = head.startswith('["') and (file.options.format or format_of(file.path)) == "jsonl"
+        self._rows: Callable[..., _Rows] = _array_rows if first == "[" and not has_pairs else _line_rows
         is_lines = (file.options.format or format_of(file.path)) == "jsonl" and file.options.records is None
         if first == "{" and not is_lines and (document := _document(file)) is not None:
             self._rows = partial(_listed_rows, rows_of_document(document, file, wanted))
