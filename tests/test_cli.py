@@ -1,5 +1,7 @@
+import inspect
 import json
 import os
+import shlex
 import subprocess
 import sys
 import warnings
@@ -15,9 +17,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
+from that_nlp_library.core.command import options
 from that_nlp_library.core.prepare.out_folder import OutFolder
 from that_nlp_library.core.read import pieces
 from that_nlp_library.core.reporting.report import Report
+from that_nlp_library.files import read_table
 from that_nlp_library.text_augmentation import keyboard_typos
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropped")
@@ -103,7 +107,55 @@ def test_shards_hold_the_streamed_rows_whatever_the_workers(
     assert loaded.prepare_test_dataset_from_raws(raw)[0] == tdc.prepare_test_dataset_from_raws(raw)[0]
 
 
+def test_the_table_of_options_follows_the_signatures():
+    def parameters(function):
+        return set(inspect.signature(function).parameters) - {"self"}
+
+    def arguments(table):
+        return {option.argument for option in table}
+
+    built = {"read_options", "verbose"}
+    python_only = {"label_tfm_dict", "upsampling_list", "process_metas", "metas_sep", "batch_size"}
+    assert arguments(options.CONTROLLER) == parameters(TextDataController) - built - python_only
+    assert arguments(options.READING) == parameters(read_table) - {"paths", "rank", "world_size"}
+    assert arguments(options.TOKENS) == parameters(TextDataController.process_and_tokenize) - {
+        "trn_size",
+        "shuffle_trn",
+    }
+
+
 class TestDeclarations:
+    def test_a_folder_of_splits_and_its_leak(self, prepare, tmp_path):
+        (tmp_path / "in").mkdir()
+        for name, rows in {"train": "a\nb\nc", "dev": "d", "test": "a"}.items():
+            (tmp_path / f"in/{name}.csv").write_text(f"text\n{rows}\n")
+        (tmp_path / "config.toml").write_text("check_test_leak = false")
+        for words, train in (["--check-test-leak"], 2), (["--no-check-test-leak"], 3), (["--config=config.toml"], 3):
+            assert prepare("in", *words, "--overwrite") == 0
+            rows = json.loads((tmp_path / "out/prepared.json").read_text())["rows"]
+            assert rows == {"train": train, "validation": 1, "test": 1}
+
+    def test_folds_hold_each_row_once(self, prepare):
+        assert [prepare("small.csv", "--val-fold", f"{fold}/2", "--out", fold) for fold in range(2)] == [0, 0]
+        held_out = [text for fold in range(2) for text in pd.read_parquet(f"{fold}/validation")["text"]]
+        assert sorted(held_out) == sorted(pd.read_csv("small.csv")["text"])
+
+    @pytest.mark.parametrize(
+        ("content", "words", "advice"),
+        [
+            ("1,a,x\n2,b,y\n", "--columns y text", "--columns y=0 text=1"),
+            ("text\n'a'\n'b'\n", "", "--quotechar " + shlex.quote("'")),
+            ("text;x\na;1.250\nb;950\n", "--keep x", "--decimal ,"),
+        ],
+    )
+    def test_the_advice_of_an_error_can_be_typed(self, prepare, tmp_path, capsys, content, words, advice):
+        (tmp_path / "a.csv").write_text(content)
+        assert prepare("a.csv", *words.split()) == 1
+        assert advice in capsys.readouterr().err
+        kept = [] if advice.startswith("--columns") else words.split()
+        assert prepare("a.csv", *kept, *shlex.split(advice), "--val-ratio", 0) == 0
+        assert list(pd.read_parquet("out/train")["text"]) == ["a", "b"]
+
     def test_an_exact_stratified_split(self, prepare):
         assert prepare("small.csv", "--label", "label", "--stratify", "label", "--val-ratio", 10) == 0
         assert sorted(opened()["validation"]["label"]) == [0] * 5 + [1] * 5
@@ -157,6 +209,7 @@ class TestDeclarations:
         ("small.csv --val-ratio 20%", 2, "a share such as 0.1"),
         ("small.csv --val-ratio 1.5", 1, "--val-ratio must be"),
         ("small.csv --val-ratio 0.00001", 1, "--val-ratio 0 makes no split"),
+        ("small.csv --val-fold 5/5", 2, "from 0 to K-1"),
         ("small.csv --num-proc 0", 1, "--num-proc must be"),
         ("small.csv --max-length 2", 1, "--max-length 2 leaves no room"),
         ("small.csv --augment keybord_typos", 2, "Did you mean 'keyboard_typos'?"),

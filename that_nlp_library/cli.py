@@ -16,8 +16,11 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
+from . import __version__
 from .core.base.errors import InputError
-from .core.prepare.cli_options import UsageError, in_shell_terms, parse
+from .core.command.messages import in_shell_terms
+from .core.command.options import UsageError
+from .core.command.parsing import parse
 
 # %% ../nbs/api/cli.ipynb #6b8ae5ce
 def _tokenizer(name: str) -> Any:
@@ -40,17 +43,18 @@ def _summary(result: dict[str, Any], out: str) -> str:
     for name, classes in result["classes"].items():
         shown = ", ".join(map(repr, classes[:8])) + (f" and {len(classes) - 8:,} more" if len(classes) > 8 else "")
         lines.append(f"Classes: {shown} ({name})")
-    lines += [f"Tokens:  {result['tokenized_by']}"] * bool(result["tokenized_by"])
+    if result["tokenized_by"]:
+        lines.append(f"Tokens:  {result['tokenized_by']}")
     shards, report = len(result["shards"]), f" and {result['report']}" if result["report"] else ""
-    return "\n".join([*lines, f"Wrote {shards:,} shard{'s' * (shards > 1)}{report} to {out}"])
+    return "\n".join([*lines, f"Wrote {shards:,} shard{'s' if shards > 1 else ''}{report} to {out}"])
 
 
 def _prepare(options: dict[str, Any]) -> None:
     tokenizer = _tokenizer(options["tokenizer"])
 
     from that_nlp_library import TextDataController, files, filters, tasks
+    from that_nlp_library.core.command.arguments import controller_arguments, token_options
     from that_nlp_library.core.plan.plan import encoder_for
-    from that_nlp_library.core.prepare.cli_arguments import controller_arguments, token_options
     from that_nlp_library.core.prepare.passes import LocalEngine
     from that_nlp_library.core.prepare.prepare import folder_for, prepare_eagerly, prepare_streaming
     from that_nlp_library.core.prepare.ray_engine import ray_engine
@@ -58,6 +62,9 @@ def _prepare(options: dict[str, Any]) -> None:
 
     warnings.filterwarnings("ignore", r"Dropped \d+ rows")  # the summary and prepared.json say so
     rows = TextDataController(**controller_arguments(options, files, filters, tasks))._rows
+    if options.get("engine") == "ray" and (culprit := unstreamable(rows.spec, rows.sources)):
+        message = f"{culprit} needs all rows at once. Use a share such as --val-ratio 0.1 alone, or --engine local."
+        raise InputError(message, "stratify_cols", "val_ratio", "test_ratio")
     out = folder_for(rows, options["out"], "overwrite" in options)
     encoder = encoder_for(rows.spec, tokenizer, **token_options(options))
     if options.get("engine") == "ray":
@@ -85,7 +92,7 @@ def _list_steps(options: dict[str, Any]) -> None:
                 for p in parameters
                 if p.name not in ("text", "seed")
             ]
-            print(f"  {name}{':' * bool(shown)}{','.join(shown)}")
+            print(f"  {name}{':' if shown else ''}{','.join(shown)}")
     print(f"For either:\n  {', '.join(name for name in BUILTINS if hasattr(str, name))}")
 
 
@@ -105,7 +112,7 @@ def _is_mistake(error: Exception) -> bool:
 def _say(kind: str, message: Any) -> None:
     if isinstance(message, OSError) and message.filename:
         message = f"{message.filename}: {message.strerror}."
-    print(f"that-nlp: {kind}: {in_shell_terms(str(message))}", file=sys.stderr)
+    print(f"that-nlp: {kind}: {in_shell_terms(message)}", file=sys.stderr)
 
 
 def main(
@@ -117,7 +124,7 @@ def main(
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     try:
-        command, options = parse(sys.argv[1:] if argv is None else argv)
+        command, options = parse(sys.argv[1:] if argv is None else argv, __version__)
         debug = options.pop("debug", False)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
