@@ -92,7 +92,7 @@ def _split(
         rows.append(row)
     return _Split(sep, rows, starts, misquoted)
 
-
+# %% ../../../nbs/core/read/csv_dialect.ipynb #f4f98842
 def _rate_headerless(split: _Split, start: int, options: ReadOptions, is_usual: bool) -> tuple[float, ...]:
     rows, least = [row for row in split.rows[start:] if not is_blank(row)], max(options.positions.values()) + 1
     if not rows or (least == 1 and not isinstance(options.columns, dict)):
@@ -136,7 +136,7 @@ def _is_spaced(lines: Sequence[str], sep: str) -> bool:
     mark = re.escape(sep)
     return sep != " " and f"{sep} " in lines[0] and not re.search(f'{mark}[^ "{mark}\r\n]', unquoted)
 
-
+# %% ../../../nbs/core/read/csv_dialect.ipynb #99e25272
 @dataclass(frozen=True)
 class Dialect:
     "How a delimited file is written."

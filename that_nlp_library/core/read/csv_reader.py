@@ -57,9 +57,9 @@ def text_cells(rows: Sequence[Sequence[str]], positions: dict[str, int]) -> dict
         for name, position in positions.items()
     }
 
-
-class CsvReader(Reader):
-    "A delimited file."
+# %% ../../../nbs/core/read/csv_reader.ipynb #f0f7a6d1
+class _StrictParser(Reader):
+    "The part of `CsvReader` that uses the `csv` module."
 
     def __init__(self, file: InputFile, dialect: Dialect) -> None:
         check_dialect(file, dialect)
@@ -68,6 +68,84 @@ class CsvReader(Reader):
         if self._quoted is None and (dialect.sep != "\t" or file.options.quote_style):
             self._quoted = True
         self._quote = file.options.quotechar.encode()
+
+    def _parse_strictly(
+        self, data: bytes, offset: int, is_last: bool, bad_rows: BadRows
+    ) -> tuple[list[list[str]], list[int], int]:
+        "The rows, the offset of each, and the bytes used. A row whose quote is still open waits for the next block."
+        raw = data.splitlines(keepends=True)
+        lines, starts = [line.decode() for line in raw], [0, *accumulate(map(len, raw))]
+        width, limit = self.dialect.layout.width, self.file.options.max_row_bytes
+        quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
+        style = {"delimiter": self.dialect.sep, "quoting": quoting, "skipinitialspace": self.dialect.spaced}
+        style |= self.file.options.quote_style
+        rows, offsets, line = [], [], 0
+        while line < len(lines):
+            first = line
+            reader = csv.reader(map(lines.__getitem__, range(first, len(lines))), strict=True, **style)
+            try:
+                for row in reader:
+                    start, after = starts[line], first + reader.line_num
+                    if after > line + 1 and starts[after] - start > limit:
+                        bad_rows.report("bad quotes", partial(self._quote_message, offset + start, "long"), *_FIXES)
+                        line += 1
+                        break
+                    if len(row) > width and not is_blank(row[width:]):
+                        bad_rows.report(
+                            "too many fields", partial(self._width_message, offset + start, len(row)), *_FIXES
+                        )
+                    elif self._is_data(row, lines[line]):
+                        rows.append(row)
+                        offsets.append(offset + start)
+                    line = after
+            except csv.Error as error:
+                is_open, is_long = "end of data" in str(error), starts[first + reader.line_num] - starts[line] > limit
+                if is_open and not is_last and not is_long:
+                    break
+                fault = "long" if is_long else "open" if is_open else "stray"
+                bad_rows.report("bad quotes", partial(self._quote_message, offset + starts[line], fault), *_FIXES)
+                line += 1  # The lines that the quote ran over are rows of their own.
+        return rows, offsets, starts[line]
+
+    def _is_data(self, row: list[str], line: str) -> bool:
+        if is_blank(row):
+            return self.file.wanted.empty_rows and (len(row) > 1 or not line.isspace())
+        header = self.dialect.layout.header
+        return not (
+            header
+            and len(row) >= len(header)
+            and header[-1] in row[len(header) - 1]
+            and self.dialect.layout.is_header(row)
+        )
+
+    def _place(self, data: bytes, end: int, offset: int, row: int) -> str:
+        offsets = self._parse_strictly(data[:end], offset, True, BadRows(True, Counter()))[1]
+        return f"line {self.file.line_at(offsets[row])}"
+
+    def _width_message(self, offset: int, found: int) -> str:
+        sep = self.dialect.sep
+        fix = f"Put a cell that holds {sep!r} in double quotes" if self._quoted else "Check quoting="
+        return (
+            f"{self.file.name}, line {self.file.line_at(offset)}: too many fields, {found} where the table has "
+            f"{self.dialect.layout.width}. {fix}, or pass sep= if the separator is not {sep!r}, or quotechar= if "
+            "cells are in other quotes. If the header is short of a name, give all in columns=, with header_line=."
+        )
+
+    def _quote_message(self, offset: int, fault: str) -> str:
+        what = {
+            "open": "a quote is never closed",
+            "stray": "a quote is never closed, or text follows the closing quote",
+            "long": f"a quote is not closed within max_row_bytes={self.file.options.max_row_bytes}",
+        }[fault]
+        return (
+            f"{self.file.name}, line {self.file.line_at(offset)}: {what}. Close it and double each quote inside "
+            "the cell. Or pass escapechar='\\\\' if a backslash comes before such quotes, or quoting=False if quotes "
+            "are plain text in this file."
+        )
+
+# %% ../../../nbs/core/read/csv_reader.ipynb #7256f336
+class CsvReader(_StrictParser):
+    "A delimited file."
 
     def cuts(self, size: int) -> list[int]:
         if not self.file.can_seek or self.file.options.escapechar:
@@ -149,78 +227,4 @@ class CsvReader(Reader):
                 strings_can_be_null=True,
                 include_columns=list(map(str, positions)),
             ),
-        )
-
-    def _parse_strictly(
-        self, data: bytes, offset: int, is_last: bool, bad_rows: BadRows
-    ) -> tuple[list[list[str]], list[int], int]:
-        "The rows, the offset of each, and the bytes used. A row whose quote is still open waits for the next block."
-        raw = data.splitlines(keepends=True)
-        lines, starts = [line.decode() for line in raw], [0, *accumulate(map(len, raw))]
-        width, limit = self.dialect.layout.width, self.file.options.max_row_bytes
-        quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
-        style = {"delimiter": self.dialect.sep, "quoting": quoting, "skipinitialspace": self.dialect.spaced}
-        style |= self.file.options.quote_style
-        rows, offsets, line = [], [], 0
-        while line < len(lines):
-            first = line
-            reader = csv.reader(map(lines.__getitem__, range(first, len(lines))), strict=True, **style)
-            try:
-                for row in reader:
-                    start, after = starts[line], first + reader.line_num
-                    if after > line + 1 and starts[after] - start > limit:
-                        bad_rows.report("bad quotes", partial(self._quote_message, offset + start, "long"), *_FIXES)
-                        line += 1
-                        break
-                    if len(row) > width and not is_blank(row[width:]):
-                        bad_rows.report(
-                            "too many fields", partial(self._width_message, offset + start, len(row)), *_FIXES
-                        )
-                    elif self._is_data(row, lines[line]):
-                        rows.append(row)
-                        offsets.append(offset + start)
-                    line = after
-            except csv.Error as error:
-                is_open, is_long = "end of data" in str(error), starts[first + reader.line_num] - starts[line] > limit
-                if is_open and not is_last and not is_long:
-                    break
-                fault = "long" if is_long else "open" if is_open else "stray"
-                bad_rows.report("bad quotes", partial(self._quote_message, offset + starts[line], fault), *_FIXES)
-                line += 1  # The lines that the quote ran over are rows of their own.
-        return rows, offsets, starts[line]
-
-    def _is_data(self, row: list[str], line: str) -> bool:
-        if is_blank(row):
-            return self.file.wanted.empty_rows and (len(row) > 1 or not line.isspace())
-        header = self.dialect.layout.header
-        return not (
-            header
-            and len(row) >= len(header)
-            and header[-1] in row[len(header) - 1]
-            and self.dialect.layout.is_header(row)
-        )
-
-    def _place(self, data: bytes, end: int, offset: int, row: int) -> str:
-        offsets = self._parse_strictly(data[:end], offset, True, BadRows(True, Counter()))[1]
-        return f"line {self.file.line_at(offsets[row])}"
-
-    def _width_message(self, offset: int, found: int) -> str:
-        sep = self.dialect.sep
-        fix = f"Put a cell that holds {sep!r} in double quotes" if self._quoted else "Check quoting="
-        return (
-            f"{self.file.name}, line {self.file.line_at(offset)}: too many fields, {found} where the table has "
-            f"{self.dialect.layout.width}. {fix}, or pass sep= if the separator is not {sep!r}, or quotechar= if "
-            "cells are in other quotes. If the header is short of a name, give all in columns=, with header_line=."
-        )
-
-    def _quote_message(self, offset: int, fault: str) -> str:
-        what = {
-            "open": "a quote is never closed",
-            "stray": "a quote is never closed, or text follows the closing quote",
-            "long": f"a quote is not closed within max_row_bytes={self.file.options.max_row_bytes}",
-        }[fault]
-        return (
-            f"{self.file.name}, line {self.file.line_at(offset)}: {what}. Close it and double each quote inside "
-            "the cell. Or pass escapechar='\\\\' if a backslash comes before such quotes, or quoting=False if quotes "
-            "are plain text in this file."
         )

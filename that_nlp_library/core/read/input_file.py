@@ -76,8 +76,8 @@ def _count_line_ends(data: bytes) -> int:
 
 # %% ../../../nbs/core/read/input_file.ipynb #0692c4fd
 @dataclass(frozen=True)
-class InputFile:
-    "A file and the options to read it with. It is open only while one of its generators runs."
+class _EncodedFile:
+    "The part of `InputFile` that turns stored bytes into UTF-8."
 
     path: str
     options: ReadOptions
@@ -139,6 +139,10 @@ class InputFile:
             except pa.ArrowInvalid:
                 raise _undecodable(self.path, self.name, self.options.encoding) from None
         return data
+
+# %% ../../../nbs/core/read/input_file.ipynb #26983021
+class InputFile(_EncodedFile):
+    "A file and the options to read it with. It is open only while one of its generators runs."
 
     def cuts(self, start: int, size: int, quote: bytes = b"") -> list[int]:
         "The starts of lines about `size` bytes apart that are not blank, and outside quotes if those are regular."
