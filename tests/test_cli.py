@@ -118,10 +118,8 @@ def test_the_table_of_options_follows_the_signatures():
     python_only = {"label_tfm_dict", "upsampling_list", "process_metas", "metas_sep", "batch_size"}
     assert arguments(options.CONTROLLER) == parameters(TextDataController) - built - python_only
     assert arguments(options.READING) == parameters(read_table) - {"paths", "rank", "world_size"}
-    assert arguments(options.TOKENS) == parameters(TextDataController.process_and_tokenize) - {
-        "trn_size",
-        "shuffle_trn",
-    }
+    when_loading = {"trn_size", "shuffle_trn", "padding"}
+    assert arguments(options.TOKENS) == parameters(TextDataController.process_and_tokenize) - when_loading
 
 
 class TestDeclarations:
