@@ -88,6 +88,7 @@ class Encoder:
     names: list[str]  # the outputs, in the tokenizer's order
     has_offsets = False
     engine_note = ""  # which engine runs, once that is known
+    repeats_texts = False  # whether each window stores its row's text, as those of a save before format 3 do
     settings: tuple[Any, ...] = ()  # that only some tasks use: the languages of a translation, the chat template
     model_limit: int | None = None  # past it, a row is worth a warning
 
