@@ -8,6 +8,7 @@ __all__ = ['Plan', 'encoder_for']
 # %% ../../../nbs/core/plan/plan.ipynb #0b9341a9
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -54,13 +55,22 @@ class Plan:
         return BatchFormat(dict(fills), constants={"use_cache": False})
 
 
+def _date_for(task: Task, encoder: Encoder) -> str | None:
+    "Today, if the rows go through a chat template that writes the date."
+    needs = task.model_needs(encoder)
+    template = needs.chat_template or getattr(encoder.tokenizer, "chat_template", None)
+    return date.today().isoformat() if needs.stop_ids and "strftime_now" in str(template) else None
+
+
 def encoder_for(spec: Spec, tokenizer: Any, stride: int | bool | None = None, **options: Any) -> Encoder:
     "The encoder for a tokenizer and its `TokenOptions`. A `stride` of None is the task's default, and False is none."
-    encoder = make_encoder(
-        tokenizer, TokenOptions(stride=None if stride is False else stride, **options), spec.task.pair
-    )
-    if stride is None and "windows by default" in spec.task.options and encoder.limit:
-        if encoder.options.truncation is True and not encoder.options.pack:
-            encoder.options = replace(encoder.options, stride=encoder.limit // 4)
+    options.setdefault("lossless_packs", bool(options.get("pack")))
+    given = TokenOptions(stride=None if stride is False else stride, **options)
+    encoder = make_encoder(tokenizer, given, spec.task.pair)
+    makes_windows = "windows by default" in spec.task.options and given.truncation is True and not given.pack
+    if stride is None and makes_windows and encoder.limit:
+        encoder.options = replace(given, stride=encoder.limit // 4)
     spec.task.check(encoder)
+    if "date" not in options and (today := _date_for(spec.task, encoder)):
+        encoder.options = replace(encoder.options, date=today)
     return encoder
