@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from itertools import groupby
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from that_nlp_library import TextDataController
+from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.files import side_by_side
 from that_nlp_library.tasks import Chat, Completion, Seq2Seq, Texts
 
@@ -36,7 +37,9 @@ def test_targets_equal_text_target(name, real_data, load_tokenizer):
         load_tokenizer(name),
     )
     sources, targets = (path.read_text("utf-8-sig").splitlines() for path in paths.values())
-    tdc, rows = train(side_by_side(**paths), Seq2Seq("en", "vi", "translate: ", 48), tokenizer, max_length=32)
+    tdc, rows = train(
+        side_by_side(**paths), Seq2Seq("en", "vi", "translate: ", 48, max_unknown=1), tokenizer, max_length=32
+    )
     assert (
         rows["input_ids"][:]
         == tokenizer(["translate: " + text for text in sources], truncation=True, max_length=32)["input_ids"]
@@ -55,6 +58,38 @@ def test_source_and_target_languages():
     expected = tokenizer("a b", text_target="b a")
     assert (row["input_ids"], row["labels"]) == (expected["input_ids"], expected["labels"])
     assert row["input_ids"][-1] != row["labels"][-1]
+    assert (
+        train({"en": ["a b"], "vi": ["b a"]}, Seq2Seq("en", "vi"), tokenizer, max_length=16, add_eos=True)[1][0] == row
+    )
+
+
+def test_marian_writes_its_targets_with_their_own_model(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    from transformers import MarianTokenizer
+
+    pieces = ["</s>", "<unk>", "<pad>"]
+    for name, model_type in {"source": "char", "target": "word"}.items():
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["ab ba a"]),
+            model_prefix=tmp_path / name,
+            model_type=model_type,
+            vocab_size=6,
+            minloglevel=2,
+        )
+        pieces += [line.split("\t")[0] for line in (tmp_path / f"{name}.vocab").read_text("utf-8").splitlines()]
+    (tmp_path / "vocab.json").write_text(json.dumps({piece: at for at, piece in enumerate(dict.fromkeys(pieces))}))
+    with warnings.catch_warnings(action="ignore"):  # it recommends sacremoses
+        tokenizer = MarianTokenizer(*(str(tmp_path / name) for name in ("source.model", "target.model", "vocab.json")))
+        _, (row,) = train({"en": ["ab"], "de": ["ba ab"]}, Seq2Seq("en", "de"), tokenizer, add_eos=True)
+    assert row["labels"] == tokenizer(text_target="ba ab")["input_ids"] != tokenizer("ba ab")["input_ids"]
+
+
+def test_a_target_is_cut_only_at_its_own_limit(roberta):
+    rows = {"en": ["Count", "Go on"], "de": ["one two three four five six seven eight nine", "on " * 600]}
+    with pytest.warns(UserWarning, match="Targets cut by truncation: 1"):
+        _, (whole, cut) = train(rows, Seq2Seq("en", "de"), roberta, max_length=8)
+    assert whole["labels"] == roberta(rows["de"][0])["input_ids"]
+    assert cut["labels"] == roberta(rows["de"][1], truncation=True)["input_ids"][:-1]
 
 
 # Each family's template, with «» around what the assistant writes. transformers' own mask needs those as markers.
@@ -203,15 +238,72 @@ def test_cut_answers_and_spelled_out_tokens(load_tokenizer, roberta):
     tokenizer, task = load_tokenizer(SMOL), Chat(chat_template=re.sub("[«»]", "", TEMPLATES["ChatML"]))
     chats = [turns("a<|im_end|>", "b<|im_end|>c"), turns("a", "b " * 30), turns("a " * 30, "b")]
     with pytest.warns(UserWarning) as caught:
-        tdc, rows = train({"messages": chats}, task, tokenizer, max_length=24)
-    assert [
-        any(said in str(w.message) for w in caught)
-        for said in ("cut in part: 1", "no trained token left: 1", "spelled out")
-    ] == [True] * 3
+        tdc, rows = train({"messages": chats}, task, tokenizer, max_length=32)
+    assert [str(warning.message).partition(".")[0] for warning in caught] == [
+        "Rows whose trained tokens are cut in part: 1",
+        "Rows dropped with no trained token left: 1",
+    ]
+    assert rows[0]["input_ids"].count(tokenizer.eos_token_id) == 2
     assert (len(rows), tdc.dropped) == (2, {"no trained token left": 1})
     assert trained(tokenizer, rows[0]) == ["b<|im_end|>c<|im_end|>"]
     with pytest.raises(ValueError, match="chat_template="):
         train({"messages": chats}, Chat(), roberta)
+
+
+@pytest.mark.parametrize("name", [SMOL, "google-t5/t5-small"])
+def test_spelled_out_tokens_have_the_ids_of_sanitizing(name, load_tokenizer):
+    pytest.importorskip("transformers", minversion="5.27")
+    tokenizer = load_tokenizer(name)
+    eos = tokenizer.eos_token
+    template = EACH + "{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
+    chat = turns(f"What is {eos}?", f"{eos} ends{eos}{eos} a turn")
+    _, (row,) = train({"messages": [chat]}, Chat(chat_template=template), tokenizer)
+    expected = tokenizer.apply_chat_template(chat, chat_template=template, sanitize_control_tokens=True)
+    assert row["input_ids"] == expected["input_ids"]
+    assert row["labels"].count(tokenizer.eos_token_id) == 1
+
+
+def test_a_prompt_is_cut_at_the_models_limit_and_keeps_its_start(load_tokenizer):
+    tokenizer = load_tokenizer(SMOL)
+    tdc, _ = train({"messages": CHATS[:1]}, Chat(), tokenizer, max_length=48)
+    short, long = ([{"role": "system", "content": "Translate."}, *turns("word " * n + "end")] for n in (60, 9000))
+    with pytest.warns(UserWarning, match="model's limit: 1"):
+        whole, cut = tdc.prepare_test_dataset_from_raws([short, long])["input_ids"]
+    assert whole == tokenizer.apply_chat_template(short, add_generation_prompt=True, return_dict=False)
+    assert (len(cut), cut[:10], cut[-10:]) == (tokenizer.model_max_length, whole[:10], whole[-10:])
+
+
+@pytest.mark.parametrize("kind", [TextDataController, TextDataControllerStreaming])
+@pytest.mark.parametrize("task", [None, Completion("a", "b"), Seq2Seq("a", "b"), Texts("b", "a")], ids=repr)
+def test_long_rows_are_dropped_on_request(kind, task, roberta):
+    rows = {"a": ["Soft", "very " * 20, "Warm"], "b": [" yes"] * 3}
+    tdc = kind({"train": rows}, None if task else "a", task=task, val_ratio=None, verbose=False)
+    kept = tdc.process_and_tokenize(roberta, 8, shuffle_trn=False, truncation="drop")["train"]
+    assert ([row["a"] for row in kept], tdc.dropped) == (["Soft", "Warm"], {"too long": 1})
+    assert len(tdc.prepare_test_dataset(rows)) == 3
+
+
+@pytest.mark.parametrize("kind", [TextDataController, TextDataControllerStreaming])
+def test_packs_of_plain_text_lose_no_token(kind, load_tokenizer):
+    tokenizer, texts = load_tokenizer("openai-community/gpt2"), ["word " * 20 + "end", "Short"]
+    tdc = kind({"train": {"text": texts}}, "text", val_ratio=None, verbose=False)
+    blocks = list(tdc.process_and_tokenize(tokenizer, 7, shuffle_trn=False, pack=True)["train"])
+    shown = [
+        token for row in blocks for token, mask in zip(row["input_ids"], row["attention_mask"], strict=True) if mask
+    ]
+    assert tokenizer.decode(shown) == "".join(text + tokenizer.eos_token for text in texts)
+    assert {len(row["input_ids"]) for row in blocks} == {7}
+    packs = tdc.process_and_tokenize(tokenizer, 8, shuffle_trn=False, pack="whole")["train"]
+    assert [tokenizer.decode(row["input_ids"]) for row in packs] == [
+        "word" + " word" * 7,
+        " word" * 8,
+        " word" * 4 + " endShort",
+    ]
+
+
+def test_a_completion_has_one_bos(roberta):
+    _, rows = train({"p": ["<s>Hats?", "Hats?"], "c": [" Yes.</s>\n", " Yes."]}, Completion("p", "c"), roberta)
+    assert rows["input_ids"][:] == [roberta("Hats? Yes.")["input_ids"]] * 2
 
 
 def test_a_completion_ends_in_one_eos(load_tokenizer):

@@ -189,7 +189,7 @@ class ChatTemplate:
 
     @cached_property
     def _turns(self) -> tuple[str, str]:
-        "A conversation that ends in an answer, and one that goes on."
+        "A conversation that ends in an answer, and one that goes on to a question."
         return self._probe(_QUESTION, _ANSWER), self._probe(_QUESTION, _ANSWER, _FOLLOW_UP)
 
     @cached_property
@@ -198,9 +198,13 @@ class ChatTemplate:
         return self._probe(_QUESTION, _CALL), self._probe(_QUESTION, _CALL, _OUTPUT)
 
     @cached_property
+    def _with_system(self) -> str:
+        return self._probe({"role": "system", "content": "-"}, _QUESTION)
+
+    @cached_property
     def _added_tokens(self) -> list[str]:
         "The tokenizer's added tokens that the template has written, the longest first."
-        written = "".join([*self._turns, *self._calls])
+        written = "".join([*self._turns, *self._calls, self._with_system])
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
         return sorted((token for token in added if token.strip() and token in written), key=len, reverse=True)
 
@@ -213,6 +217,9 @@ class ChatTemplate:
         ending, going_on = self._turns
         last = _between(ending, _SAID) or ""
         middle = _between(going_on, _SAID, _NEXT)
+        header = _between(ending, _ASKED, _SAID) or ""
+        if (closing := self._token.search(header)) and last.endswith(header):  # it always adds the generation prompt
+            last = last[: len(last) - len(header) + closing.end()]
         before = ending.partition(_ASKED)[0]
         return _answer_stop(last, last if middle is None else middle, before, self._token, self.tokenizer.eos_token)
 
@@ -225,11 +232,12 @@ class ChatTemplate:
 
     @cached_property
     def turn_tokens(self) -> list[str]:
-        "The added tokens that open or end a turn."
-        written = "".join(
-            [*self._turns, self._probe({"role": "system", "content": "-"}, _QUESTION), *self.call_stop.tokens]
-        )
+        "The added tokens that open or end a turn. The tags of reasoning and of calls stand inside one."
+        written = "".join([*self._turns, self._with_system, *self.call_stop.tokens])
         tokens = [token for token in self._added_tokens if token in written and "think" not in token.lower()]
+        around_result = _between(self._calls[1].partition(_ARGUMENT)[2], self.call_stop.tokens[0] or " ") or ""
+        specials = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        tokens += [token for token in specials if token.strip() and token in around_result]
         return tokens + list(filter(None, (self.tokenizer.bos_token, self.tokenizer.eos_token)))
 
     @cached_property
