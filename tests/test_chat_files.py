@@ -107,7 +107,7 @@ def from_everywhere(path, tmp_path):
 
 
 def test_arrow_adds_no_keys(tmp_path):
-    chats = [[ASKED, CALLED], [ASKED | {"name": "Al"}, CALLED | {"tool_calls": [call("stock", size=4)]}]]
+    chats = [[ASKED, CALLED], [ASKED | {"name": "Al"}, CALLED | {"tool_calls": [call("stock", size="M")]}]]
     path = saved(tmp_path / "a.jsonl", *({"messages": chat} for chat in chats))
     expected = rows_of(path)
     assert [row["messages"] for row in expected] == chats

@@ -18,6 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from that_nlp_library import TextDataController
 from that_nlp_library.core.base.user_functions import RowFailure
 from that_nlp_library.core.plan import plan
+from that_nlp_library.core.tasks.chat_marks import shared_length
 from that_nlp_library.core.tasks.chat_mask import chat_template_of
 from that_nlp_library.core.tasks.chat_template import Form
 from that_nlp_library.core.tasks.messages import conversation
@@ -27,7 +28,8 @@ from that_nlp_library.tasks import Chat
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
-CONTROL = r"<\|[\w/\"]+\|?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|<｜[^｜]+｜>|</?(?:think|tool_call|tool_response)>"
+CONTROL = r"<\|[\w/\"]+\|?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|<｜[^｜]+｜>"
+CONTROL += "|</?(?:think|tool_call|tool_response)>"
 
 
 def source_of(name):
@@ -175,14 +177,15 @@ def compare_with_twin(name, case, found):
     (text,), (marked,) = render_jinja_template(
         [messages], example.tools, None, source_of(f"{name}_training"), True, bos_token="<s>", eos_token="</s>"
     )
+    # Some twins also change the text, for example to keep all reasoning. Then only the start is compared.
     longer = max(text, found.text, key=len)
-    if not (longer.startswith(text) and longer.startswith(found.text)):
-        return False  # a twin also keeps reasoning that its template drops
-    ours, theirs = places(stretch[1:] for stretch in found.stretches), places(marked)
+    is_same = longer.startswith(text) and longer.startswith(found.text)
+    shared = places([(0, len(longer) if is_same else shared_length(text, found.text))])
+    ours, theirs = shared & places(stretch[1:] for stretch in found.stretches), shared & places(marked)
     assert joined_runs(longer, theirs - ours) <= ONLY_THE_TWIN_TRAINS.keys(), case
     for more in joined_runs(longer, ours - theirs):
         assert any(re.fullmatch(known, more) for known in ONLY_WE_TRAIN), case
-    return True
+    return len(ours & theirs)
 
 
 @pytest.mark.parametrize("name", NAMES)

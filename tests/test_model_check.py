@@ -63,9 +63,9 @@ def test_a_model_that_does_not_is_refused(kind, packs):
     model = tiny(kind, initializer_range=0.3, **LEAKING[kind])
     with pytest.raises((AssertionError, ValueError)):
         assert_apart(model, packs)
-    for model in (tiny(kind, **LEAKING[kind]), model.bfloat16()):  # noqa: B020
+    for leaking in (tiny(kind, **LEAKING[kind]), model.bfloat16()):
         with pytest.raises(ValueError, match="Leave pack out"):
-            packs.check_model(model)
+            packs.check_model(leaking)
     controller().check_model(model)
 
 

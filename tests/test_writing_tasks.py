@@ -250,7 +250,7 @@ def test_cut_answers_and_spelled_out_tokens(load_tokenizer, roberta):
         train({"messages": chats}, Chat(), roberta)
 
 
-@pytest.mark.parametrize("name", [SMOL, "google-t5/t5-small"])
+@pytest.mark.parametrize("name", [SMOL, "FacebookAI/roberta-base"])
 def test_spelled_out_tokens_have_the_ids_of_sanitizing(name, load_tokenizer):
     pytest.importorskip("transformers", minversion="5.27")
     tokenizer = load_tokenizer(name)
@@ -261,6 +261,13 @@ def test_spelled_out_tokens_have_the_ids_of_sanitizing(name, load_tokenizer):
     expected = tokenizer.apply_chat_template(chat, chat_template=template, sanitize_control_tokens=True)
     assert row["input_ids"] == expected["input_ids"]
     assert row["labels"].count(tokenizer.eos_token_id) == 1
+
+
+def test_a_spelled_out_token_that_sentencepiece_also_has_stays_text(load_tokenizer):
+    tokenizer = load_tokenizer("google-t5/t5-small")
+    template = EACH + "{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
+    _, (row,) = train({"messages": [turns("What is </s>?", "The end")]}, Chat(chat_template=template), tokenizer)
+    assert row["input_ids"].count(tokenizer.eos_token_id) == 2
 
 
 def test_a_prompt_is_cut_at_the_models_limit_and_keeps_its_start(load_tokenizer):

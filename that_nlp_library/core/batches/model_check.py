@@ -77,15 +77,17 @@ def _check_classes(model: Any, plan: Plan) -> None:
 _EXAMPLE_LENGTH = 4
 
 
-def _influence(model: Any, plan: Plan, positions: list[int]) -> float:
-    "How far the output for a pack's second example moves when the first is replaced."
+def _influence(model: Any, plan: Plan, replaced: int, has_borders: bool = True) -> float:
+    "How far the output for the middle one of three examples in a pack moves when number `replaced` changes."
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", 8)
-    ids = torch.randint(vocabulary // 4, vocabulary // 2, (3, 2, _EXAMPLE_LENGTH), generator=torch.Generator())
+    ids = torch.randint(vocabulary // 4, vocabulary // 2, (2, 3, _EXAMPLE_LENGTH), generator=torch.Generator())
+    others = ids.clone()
+    others[:, replaced] += vocabulary // 4
+    positions = 3 * list(range(_EXAMPLE_LENGTH)) if has_borders else list(range(3 * _EXAMPLE_LENGTH))
     outputs = []
-    for firsts in ids[:2]:
-        packs = torch.cat([firsts, ids[2]], dim=1).tolist()
-        batch = Collator(plan)([{"input_ids": pack, "position_ids": positions} for pack in packs])
-        outputs.append(model(**batch.to(model.device))[0][:, _EXAMPLE_LENGTH:].float())  # type: ignore[attr-defined]
+    for packs in (ids, others):
+        batch: Any = Collator(plan)([{"input_ids": pack, "position_ids": positions} for pack in packs.flatten(1)])
+        outputs.append(model(**batch.to(model.device))[0][:, _EXAMPLE_LENGTH : 2 * _EXAMPLE_LENGTH].float())
     return float((outputs[0] - outputs[1]).abs().mean())
 
 
@@ -97,15 +99,16 @@ def _check_isolation(model: Any, plan: Plan) -> None:
     try:
         model.eval()
         with torch.no_grad(), torch.autocast("cuda" if casts else "cpu", torch.bfloat16, enabled=casts):
-            with_border = _influence(model, plan, 2 * list(range(_EXAMPLE_LENGTH)))
-            without = _influence(model, plan, list(range(2 * _EXAMPLE_LENGTH)))
+            leak = _influence(model, plan, 0)
+            rounding = _influence(model, plan, 2)
+            without_borders = _influence(model, plan, 0, has_borders=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"{type(model).__name__} cannot take packs ({error}). {advice}", "pack") from error
     finally:
         for module, training in modes.items():
             module.training = training
-    rounding = 1e-3 if model.dtype == torch.float32 and not casts else 0.1
-    if with_border > rounding * without:
+    least = 1e-5 if model.dtype == torch.float32 and not casts else 2e-3
+    if leak > min(max(10 * rounding, least * without_borders), without_borders / 4):
         raise InputError(
             f"With pack='whole', the examples of a pack see each other in this {type(model).__name__}: some of its "
             f"layers do not stop at their borders. {advice}",
