@@ -11,11 +11,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
+from .cell_types import DECIDING_ROWS
 from .file_paths import format_of
-from .input_file import Block, InputFile, Reader, line_place
+from .input_file import Block, InputFile, Reader, line_place, unmarked
 from .json_documents import rows_of_document, rows_of_item
 from .read_options import BadRows, ReadError
 from .table_header import fold, match_columns
@@ -51,7 +53,7 @@ def _line_rows(file: InputFile, bad_rows: BadRows, start: int = 0, stop: int | N
             rows, numbers = [], []
             for line in data.splitlines():
                 number += 1
-                if not (text := line.decode().lstrip("\ufeff").strip()):
+                if not (text := unmarked(line.decode()).strip()):
                     continue
                 try:
                     row, fault = _DECODER.decode(text), _NOT_AN_OBJECT
@@ -192,9 +194,22 @@ class JsonReader(Reader):
                 for keys in dict.fromkeys(map(tuple, rows)):
                     for key in keys:
                         names.setdefault(fold(key), key)
+                if wanted is not None:
+                    names = {fold(name): name for name in self.file.wanted.spare} | names
                 if wanted is not None and all(fold(name) in names for name in wanted):
                     break
         return list(names.values())
+
+    @cached_property
+    def _list_columns(self) -> set[str]:
+        "The columns of a text or a list of texts that have a list among their first rows. Then all are lists."
+        names = {fold(name): name for name in self.file.wanted.verbatim if name not in self.file.wanted.nested}
+        if not names:
+            return set()
+        with closing(self._rows(self.file, BadRows(True, Counter()))) as blocks:
+            first = islice((row for rows, *_ in blocks for row in rows), DECIDING_ROWS)
+            keys = {key for row in first for key, cell in row.items() if isinstance(cell, list)}
+        return {names[key] for key in map(fold, keys) if key in names}
 
     def blocks(
         self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
@@ -214,4 +229,6 @@ class JsonReader(Reader):
                     records.append(list(map(row.get, spellings[keys])))  # type: ignore[arg-type]
                 if rows:
                     columns = dict(zip(wanted, map(list, zip(*records, strict=True)), strict=True))
+                    for name in columns.keys() & self._list_columns:
+                        columns[name] = [[cell] if isinstance(cell, str) else cell for cell in columns[name]]
                     yield Block(columns, len(rows), place, typed=True, end=end)

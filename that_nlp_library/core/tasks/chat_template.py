@@ -141,6 +141,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.source = _dated(source, date)
         self.args = args or {}
+        self._variables = tokenizer.special_tokens_map | self.args
         self.form = Form()
         if _ASKED not in self._probe(_QUESTION, _ANSWER):
             self.form = Form(content_in_parts=True)
@@ -151,14 +152,16 @@ class ChatTemplate:
 
     def render(self, conversations: list[list[Message]], tools: Any = None, prompting: bool = False) -> list[str]:
         "The text of each conversation. With `prompting` it ends in the generation prompt."
-        return self.tokenizer.apply_chat_template(
-            [list(map(self.form.of, messages)) for messages in conversations],
-            tools=tools,
-            chat_template=self.source,
-            add_generation_prompt=prompting,
-            tokenize=False,
-            **self.args,
-        )
+        from transformers import PreTrainedTokenizerBase
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        chats: Any = [list(map(self.form.of, messages)) for messages in conversations]
+        options = {"tools": tools, "chat_template": self.source, "add_generation_prompt": prompting}
+        if type(self.tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
+            return self.tokenizer.apply_chat_template(chats, tokenize=False, **options, **self.args)
+        # This is all that the method does with messages in the plain form, less a copy of each.
+        texts: Any = render_jinja_template(chats, **options, **self._variables)[0]
+        return texts
 
     def text(self, conversation: Conversation, prompting: bool = False) -> str:
         "`render` for one conversation."
