@@ -135,7 +135,8 @@ class _EncodedFile:
     def _checked(self, data: bytes) -> bytes:
         if not data.isascii():
             try:  # Arrow checks several times faster than `decode`.
-                pa.array([data], pa.large_binary()).cast(pa.large_string())
+                offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+                pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
             except pa.ArrowInvalid:
                 raise _undecodable(self.path, self.name, self.options.encoding) from None
         return data
