@@ -13,7 +13,7 @@ from datasets import load_dataset
 from that_nlp_library import Mix, TextDataController, TextDataControllerStreaming, filters
 from that_nlp_library.cli import main
 from that_nlp_library.core.base.user_functions import StepError
-from that_nlp_library.core.read import pieces
+from that_nlp_library.core.read import cutting
 from that_nlp_library.core.tokens.word_tokenizer import WordTokenizer
 from that_nlp_library.text_augmentation import keyboard_typos
 
@@ -95,8 +95,8 @@ def test_the_real_duplicates_of_the_bbc_articles(kind, real_data):
 def test_cleaned_texts_can_be_compared(kind):
     rows = {"train": {"text": ["Soft!", "Soft?", "Warm"], "n": [0, 1, 2]}}
     options = {"dedupe": True, "content_transformations": lambda text: text.strip("!?")}
-    assert len(run(kind, rows, "text", None, **options)[1]["train"]) == 3
-    assert list(run(kind, rows, "text", None, compare="cleaned", **options)[1]["train"]["n"]) == [0, 2]
+    assert len(run(kind, rows, "text", None, compare="raw", **options)[1]["train"]) == 3
+    assert list(run(kind, rows, "text", None, **options)[1]["train"]["n"]) == [0, 2]
 
 
 @both
@@ -138,9 +138,9 @@ def test_a_split_by_time(kind, reviews):
 def test_leaks_into_a_test_set(kind, reviews):
     frame = reviews[1].drop_duplicates(TEXT)[:200]
     inp = {"train": frame, "test": frame[:10]}
-    with pytest.warns(UserWarning, match="repeat a test text: 10"):
-        run(kind, inp)
-    assert list(run(kind, inp, check_test_leak=True)[1]["train"]["n"]) == list(frame["n"][10:])
+    assert list(run(kind, inp, check_test_leak=False)[1]["train"]["n"]) == list(frame["n"])
+    tdc, splits = run(kind, inp)
+    assert (list(splits["train"]["n"]), tdc.dropped) == (list(frame["n"][10:]), {"repeats a test text": 10})
 
 
 @both
@@ -177,7 +177,7 @@ def test_mistakes_name_their_cause(options, error, said):
 
 
 def test_the_command_chooses_the_same_rows(reviews, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(cutting, "_LEAST_BYTES", 2**16)
     monkeypatch.chdir(tmp_path)
     Path("my_rules.py").write_text("def young(row):\n    return row['Age'] < 60\n")
     words = [
@@ -213,30 +213,24 @@ def test_the_command_chooses_the_same_rows(reviews, tmp_path, monkeypatch):
     assert set(load_dataset("tops", cache_dir="cache")["train"]["label"]) == {tdc.label2id["Tops"]}
 
 
-@pytest.mark.parametrize("layout", ["one file", "a file for each class", "parquet"])
+@pytest.mark.parametrize("layout", ["one file", "a file for each class", "parquet", "compressed"])
 def test_a_sorted_stream_is_mixed(layout, tmp_path):
     frame = pd.DataFrame({"text": [f"row {n} " + "of some length " * 12 for n in range(60_000)]})
     frame["label"] = frame.index // 20_000
     if layout == "parquet":
         frame.to_parquet(tmp_path / "0.parquet", row_group_size=500)
-    for name, part in () if layout == "parquet" else frame.groupby(frame["label"] * (layout != "one file")):
-        part.to_csv(tmp_path / f"{name}.csv", index=False)
+    elif layout == "a file for each class":
+        for name, part in frame.groupby("label"):
+            part.to_csv(tmp_path / f"{name}.csv", index=False)
+    else:
+        frame.to_csv(tmp_path / ("0.csv.gz" if layout == "compressed" else "0.csv"), index=False)
     tdc = TextDataControllerStreaming(tmp_path, "text", "label", verbose=False)
     tdc.process_and_tokenize(WORDS, max_length=2)
     labels = [batch["labels"].tolist() for batch in tdc.dataloader(batch_size=32)]
     assert Counter(chain(*labels)) == dict.fromkeys(range(3), 20_000)
     assert np.mean([len(set(batch)) == 1 for batch in labels]) < 0.01
-    assert "a sample of" in (report := tdc.report()).notes[0] and report.classes["train_share"].min() > 0.25
-
-
-def test_a_sorted_stream_that_cannot_be_sought_is_warned_of(tmp_path):
-    pd.DataFrame({"text": list(map(str, range(40_000))), "label": [0] * 20_000 + [1] * 20_000}).to_csv(
-        tmp_path / "a.csv.gz"
-    )
-    with pytest.warns(UserWarning, match="sorted by class"):
-        TextDataControllerStreaming(tmp_path / "a.csv.gz", "text", "label", verbose=False).process_and_tokenize(
-            WORDS, shuffle_trn=True
-        )
+    if layout != "compressed":
+        assert "a sample of" in (report := tdc.report()).notes[0] and report.classes["train_share"].min() > 0.25
 
 
 def test_classes_from_keeps_the_order_of_flag_columns(tmp_path, monkeypatch, capsys):

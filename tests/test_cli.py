@@ -19,7 +19,7 @@ from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
 from that_nlp_library.core.command import options
 from that_nlp_library.core.prepare.out_folder import OutFolder
-from that_nlp_library.core.read import pieces
+from that_nlp_library.core.read import cutting
 from that_nlp_library.core.reporting.report import Report
 from that_nlp_library.files import read_table
 from that_nlp_library.text_augmentation import keyboard_typos
@@ -69,7 +69,7 @@ def test_help_imports_nothing_slow():
 def test_shards_hold_the_streamed_rows_whatever_the_workers(
     prepare, sample_csv, tokenizer_folder, tmp_path, monkeypatch, capsys, caplog
 ):
-    monkeypatch.setattr(pieces, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(cutting, "_LEAST_BYTES", 2**20)
     header, _, rows = sample_csv.read_bytes().partition(b"\n")
     (tmp_path / "twice.csv").write_bytes(header + b"\n" + rows * 2)
     files = ["twice.csv", sample_csv]
@@ -173,7 +173,7 @@ class TestDeclarations:
         assert "1 repeats a validation text" in capsys.readouterr().out
         written = opened()
         assert written.num_rows == {"train": 39, "validation": 2, "test": 1}
-        assert list(written["validation"]["label"]) == [1, 2]
+        assert list(written["validation"]["label"]) == [1, -1]  # train has no class "c"
         assert list(written["test"]["label"]) == [None]
 
     def test_read_options(self, prepare, tmp_path, capsys):

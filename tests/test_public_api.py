@@ -22,6 +22,9 @@ BY_POSITION = {"POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"}
 BY_NAME = {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}
 
 
+IN_THE_CHANGELOG = ("the default of shuffle_trn was False, and is None",)
+
+
 def parameters(value):
     """`[name, kind, default]` for each parameter, where None is no default. None if `value` takes no call."""
     if not callable(value):
@@ -102,7 +105,7 @@ def test_names_and_signatures(module):
         else:
             value = getattr(getattr(home, name), member) if member else getattr(home, name)
             found += [f"{path}: {problem}" for problem in breaks(old, parameters(value))]
-    assert not found
+    assert not [problem for problem in found if not problem.endswith(IN_THE_CHANGELOG)]
 
 
 @pytest.mark.parametrize("command", [name for name in RELEASED or () if name.startswith("that-nlp")])

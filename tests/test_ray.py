@@ -24,7 +24,7 @@ from datasets import load_dataset
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
 from that_nlp_library.core.base.user_functions import StepError
-from that_nlp_library.core.read import pieces
+from that_nlp_library.core.read import cutting
 from that_nlp_library.distributed import prepare_on_ray
 from that_nlp_library.text_augmentation import keyboard_typos
 from that_nlp_library.vocab import build_vocab_from_iterator
@@ -90,7 +90,7 @@ class FlatStore(fsspec.AbstractFileSystem):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(cutting, "_LEAST_BYTES", 2**16)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ Only public names are used here, so that moving the library's inner modules neve
 import json
 import pickle
 import sys
+from itertools import islice
 from pathlib import Path
 
 import datasets
@@ -22,6 +23,7 @@ FOLDER = Path(__file__).parent / "fixtures" / "released_1"
 SAVES, STATES, STEPS, WORDS = (
     json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8")) for name in ("saves", "states", "steps", "words")
 )
+RAW = {"compare": "raw"}
 BYTECODE = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="it depends on the bytecode of Python 3.11")
 
 
@@ -64,8 +66,12 @@ def test_a_prepared_folder(tmp_path):
 
 @pytest.mark.parametrize("name", cases(released.STATES))
 @pytest.mark.parametrize("kind", released.KINDS)
-def test_a_loader_state(kind, name):
+def test_a_loader_state(kind, name, monkeypatch):
     expected = STATES[f"{kind}-{name}"]
+    if name in ("built_in", "lambdas_code", "options"):  # cleaning, or a pair, now makes another split
+        with pytest.raises(ValueError, match="compare='raw'"):
+            resumed(released.state_loader(kind, name), expected["state"])
+        monkeypatch.setitem(released.STATES, name, lambda declared=released.STATES[name]: declared() | RAW)
     assert resumed(released.state_loader(kind, name), expected["state"]) == expected["rest"]
 
 
@@ -178,8 +184,33 @@ def test_a_prepared_folder_of_format_2(name, expected_2, tmp_path):
     assert released_2.model_rows(shards) == expected_2[f"prepared/{name}"]
 
 
+# Where a new default selects other rows: the arguments that give the old ones, or None if the epoch must start afresh.
+OTHER_ROWS = {"cleaning_makes_copies": RAW, "pairs": RAW, "long_chats": RAW, "test_set": {"check_test_leak": False}}
+OTHER_ROWS |= dict.fromkeys(["pairs_cleaned", "twins", "digits", "lonely", "mix", "streaming-sorted_limited"])
+
+
 @pytest.mark.parametrize("name", released_2.CASES)
 @pytest.mark.parametrize("kind", released_2.KINDS)
 def test_a_loader_state_of_format_2(kind, name, expected_2):
-    expected, tdc = expected_2[f"{kind}-{name}"], released_2.controller(kind, name, released_2.load_tokenizer())
+    expected, tokenizer = expected_2[f"{kind}-{name}"], released_2.load_tokenizer()
+    tdc = released_2.controller(kind, name, tokenizer)
+    if (arguments := OTHER_ROWS.get(name, OTHER_ROWS.get(f"{kind}-{name}", {}))) != {}:
+        with pytest.raises(ValueError, match=r"compare='raw', check_test_leak=False.*set_epoch\(1\)"):
+            rest_after(expected["state"], tdc)
+        if arguments is None:
+            return
+        tdc = released_2.controller(kind, name, tokenizer, **arguments)
     assert rest_after(expected["state"], tdc) == expected["rest"]
+
+
+@pytest.mark.parametrize("name", ["balance_up", "tags", "packed_text"])
+@pytest.mark.parametrize("kind", released_2.KINDS)
+def test_an_older_epoch_can_be_left_again_and_the_next_is_new(kind, name, expected_2):
+    expected, tdc = expected_2[f"{kind}-{name}"], released_2.controller(kind, name, released_2.load_tokenizer())
+    older, new = tdc.dataloader(batch_size=2), tdc.dataloader(batch_size=2)
+    older.load_state_dict(expected["state"])
+    assert released_2.batches(islice(older, 3)) == expected["rest"][:3]
+    assert rest_after(json.loads(json.dumps(older.state_dict())), tdc) == expected["rest"][3:]
+    for loader in older, new:
+        loader.set_epoch(2)
+    assert released_2.batches(older) == released_2.batches(new)

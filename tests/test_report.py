@@ -104,9 +104,8 @@ def test_every_kind_of_label_and_an_unlabelled_test_set(controller):
         }
     )
     kinds = ["classification", "regression", "classification", "classification"]
-    tdc = make(
-        controller, {"train": train, "test": train[["text"]][:1]}, "text", list(train)[1:], kinds, val_ratio=None
-    )
+    inp = {"train": train, "test": train[["text"]][:1]}
+    tdc = make(controller, inp, "text", list(train)[1:], kinds, val_ratio=None, check_test_leak=False)
     tdc.process_and_tokenize(WORDS)
     report = tdc.report()
     assert report.classes[["class", "train"]].to_numpy().tolist() == [

@@ -47,9 +47,8 @@ def test_lists_of_class_labels(kind):
 
 @both
 def test_spellings_of_one_class(kind):
-    with pytest.warns(UserWarning, match="'Tops' and 'tops'"):
-        tdc, splits = run(kind, {"text": list("abc"), "kind": [" Tops", "Tops ", "tops"]}, "text", "kind")
-    assert splits["train"]["label"].tolist() == [0, 0, 1]
+    tdc, splits = run(kind, {"text": list("abc"), "kind": [" Tops", "Tops ", "tops"]}, "text", "kind")
+    assert (tdc.label_lists, splits["train"]["label"].tolist()) == ([["Tops"]], [0, 0, 0])
     functions = {"filter_dict": {"kind": lambda v: v not in (None, "b")}, "label_tfm_dict": {"kind": {"a": "A"}.get}}
     _, splits = run(kind, {"text": list("abc"), "kind": [" a", "b ", " "]}, "text", "kind", **functions)
     assert splits["train"]["kind"].tolist() == ["A"]

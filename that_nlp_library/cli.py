@@ -55,25 +55,20 @@ def _prepare(options: dict[str, Any]) -> None:
     from that_nlp_library import TextDataController, files, filters, tasks
     from that_nlp_library.core.command.arguments import controller_arguments, token_options
     from that_nlp_library.core.plan.plan import encoder_for
-    from that_nlp_library.core.prepare.passes import LocalEngine
-    from that_nlp_library.core.prepare.prepare import folder_for, prepare_eagerly, prepare_streaming
-    from that_nlp_library.core.prepare.ray_engine import ray_engine
-    from that_nlp_library.core.select.split_rules import unstreamable
+    from that_nlp_library.core.prepare.prepare import folder_for, prepare
+    from that_nlp_library.core.prepare.ray_executor import on_ray
+    from that_nlp_library.core.select.executors import Pool
+    from that_nlp_library.core.select.split_rules import refuse_unstreamable
 
     warnings.filterwarnings("ignore", r"Dropped \d+ rows")  # the summary and prepared.json say so
     rows = TextDataController(**controller_arguments(options, files, filters, tasks))._rows
-    if options.get("engine") == "ray" and (culprit := unstreamable(rows.spec, rows.sources)):
-        message = f"{culprit} needs all rows at once. Use a share such as --val-ratio 0.1 alone, or --engine local."
-        raise InputError(message, "stratify_cols", "val_ratio", "test_ratio")
+    executing: Any = nullcontext(Pool(rows.pace))
+    if options.get("engine") == "ray":
+        refuse_unstreamable(rows.spec, rows.sources, "--engine local")
+        executing = on_ray(options.get("ray_address"), rows.pace.num_proc, rows.pace.verbose)
     out = folder_for(rows, options["out"], "overwrite" in options)
     encoder = encoder_for(rows.spec, tokenizer, **token_options(options))
-    if options.get("engine") == "ray":
-        address = options.get("ray_address")
-        result = prepare_streaming(rows, encoder, out, lambda: ray_engine(address, rows.pace.num_proc))
-    elif unstreamable(rows.spec, rows.sources):
-        result = prepare_eagerly(rows, encoder, out)
-    else:
-        result = prepare_streaming(rows, encoder, out, lambda: nullcontext(LocalEngine(rows.pace.num_proc)))
+    result = prepare(rows, encoder, out, executing)
     if rows.pace.verbose:
         print(_summary(result, options["out"]))
 

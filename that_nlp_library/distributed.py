@@ -13,8 +13,9 @@ from .core.base.arguments import positive
 from .core.base.errors import InputError
 from .core.controller.controller import Controller
 from .core.plan.plan import encoder_for
-from .core.prepare.prepare import folder_for, prepare_streaming
-from .core.prepare.ray_engine import ray_engine
+from .core.prepare.prepare import folder_for, prepare
+from .core.prepare.ray_executor import on_ray
+from .core.select.split_rules import refuse_unstreamable
 
 # %% ../nbs/api/distributed.ipynb #6ad592b4
 def prepare_on_ray(
@@ -24,9 +25,9 @@ def prepare_on_ray(
     max_length: int | None = None,  # where to truncate; None is the model's limit, -1 is never
     *,
     padding: bool | str = False,  # "max_length" pads the stored rows
-    truncation: bool | str = True,  # True, False, "longest_first", "only_first", "only_second" or "head_tail"
+    truncation: bool | str = True,  # or False, "longest_first", "only_first", "only_second", "head_tail", "drop"
     pack: bool | str = False,  # True joins all ids into blocks of `max_length`; "whole" splits no example
-    stride: int | None = None,  # make windows of a long row, which overlap by this many tokens
+    stride: int | bool | None = None,  # the overlap of a long row's windows; False cuts; None: as the task does
     add_eos: bool = False,  # end each text with the EOS token
     overwrite: bool = False,  # replace an earlier output in `out`
     address: str | None = None,  # HOST:PORT or "auto"; by default the running Ray, RAY_ADDRESS, or one for this call
@@ -36,9 +37,11 @@ def prepare_on_ray(
     "Write shards, declaration and report. Returns a dict of `rows`, `dropped`, `classes`, `shards` and `report`."
     rows, workers = controller._rows, None if workers is None else positive("workers", workers)
     spec, folder = rows.spec, folder_for(rows, out, overwrite, filesystem)
+    refuse_unstreamable(spec, rows.sources)
     for step in (*spec.transformations, *spec.augmentations):
         if step.in_process:
             raise InputError(f"The step {step.name} is marked in_process, so it cannot run in Ray's workers.")
-    options = {"truncation": truncation, "padding": padding, "pack": pack, "stride": stride, "add_eos": add_eos}
+    options: dict[str, Any] = {"truncation": truncation, "padding": padding, "pack": pack}
+    options |= {"stride": stride, "add_eos": add_eos}
     encoder = encoder_for(spec, tokenizer, max_length=max_length, **options)
-    return prepare_streaming(rows, encoder, folder, lambda: ray_engine(address, workers))
+    return prepare(rows, encoder, folder, on_ray(address, workers, rows.pace.verbose))

@@ -35,13 +35,13 @@ class TextDataController(Controller):
         shuffle_trn: bool = True,  # shuffle the train rows
         *,
         padding: bool | str = False,  # "max_length" pads the stored rows; by default only batches are padded
-        truncation: bool | str = True,  # True, False, "longest_first", "only_first", "only_second" or "head_tail"
+        truncation: bool | str = True,  # or False, "longest_first", "only_first", "only_second", "head_tail", "drop"
         pack: bool | str = False,  # True joins all ids into blocks of `max_length`; "whole" splits no example
-        stride: int | None = None,  # make windows of a long row, which overlap by this many tokens
+        stride: int | bool | None = None,  # the overlap of a long row's windows; False cuts; None: as the task does
         add_eos: bool = False,  # end each text with the EOS token
     ) -> DatasetDict:
         "Run the declaration. Fills and returns `main_ddict`."
-        options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        options: dict[str, Any] = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
         options |= {"stride": stride, "add_eos": add_eos}
         return self._rows.process(encoder_for(self._rows.spec, tokenizer, **options), shuffle_trn, trn_size)
 
@@ -61,10 +61,10 @@ class TextDataController(Controller):
         padding: bool | str = False,  # as in `process_and_tokenize`
         truncation: bool | str = True,  # as in `process_and_tokenize`
         pack: bool | str = False,  # as in `process_and_tokenize`
-        stride: int | None = None,  # as in `process_and_tokenize`
+        stride: int | bool | None = None,  # as in `process_and_tokenize`
         add_eos: bool = False,  # as in `process_and_tokenize`
     ) -> DatasetDict:
         "Tokenize the text that is in `main_ddict`, without running any other step again."
-        options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        options: dict[str, Any] = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
         options |= {"stride": stride, "add_eos": add_eos}
         return self._rows.tokenize(encoder_for(self._rows.spec, tokenizer, **options), trn_size)

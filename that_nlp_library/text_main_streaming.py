@@ -41,24 +41,24 @@ class TextDataControllerStreaming(Controller):
         tokenizer: Any,  # a transformers tokenizer, its name, or a `Vocab`
         max_length: int | None = None,  # where to truncate; None is the model's limit, -1 is never
         trn_size: int | None = None,  # stop train after this many rows
-        shuffle_trn: bool = False,  # shuffle the train rows, within windows
+        shuffle_trn: bool | None = None,  # shuffle the train rows; by default only if they are sorted by class
         *,
         padding: bool | str = False,  # "max_length" pads every row; otherwise each batch is padded when it is made
-        truncation: bool | str = True,  # True, False, "longest_first", "only_first", "only_second" or "head_tail"
+        truncation: bool | str = True,  # or False, "longest_first", "only_first", "only_second", "head_tail", "drop"
         pack: bool | str = False,  # True joins all ids into blocks of `max_length`; "whole" splits no example
         line_by_line: bool = False,  # pass rows on as they arrive, without waiting for a batch to fill
-        stride: int | None = None,  # make windows of a long row, which overlap by this many tokens
+        stride: int | bool | None = None,  # the overlap of a long row's windows; False cuts; None: as the task does
         add_eos: bool = False,  # end each text with the EOS token
     ) -> IterableDatasetDict:
         "Set up the streams. Fills and returns `main_ddict`; the work is done as it is read."
-        options = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
+        options: dict[str, Any] = {"max_length": max_length, "padding": padding, "truncation": truncation, "pack": pack}
         options |= {"stride": stride, "add_eos": add_eos}
         encoder = encoder_for(self._rows.spec, tokenizer, **options)
         return self._rows.publish(encoder, shuffle_trn, trn_size, line_by_line)
 
     def do_all_preprocessing(
         self,
-        shuffle_trn: bool = False,  # shuffle the train rows, within windows
+        shuffle_trn: bool | None = None,  # as in `process_and_tokenize`
         *,
         line_by_line: bool = False,  # as in `process_and_tokenize`
     ) -> IterableDatasetDict:

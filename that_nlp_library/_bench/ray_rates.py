@@ -17,11 +17,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.base.workers import usable_cores
+from ..core.base.workers import Pace, usable_cores
 from ..core.plan.plan import encoder_for
-from ..core.prepare.passes import LocalEngine
-from ..core.prepare.prepare import folder_for, prepare_streaming
-from ..core.prepare.ray_engine import ray_engine
+from ..core.prepare.prepare import folder_for, prepare
+from ..core.prepare.ray_executor import on_ray
+from ..core.select.executors import Pool
 from ..text_augmentation import keyboard_typos
 from ..text_main_streaming import TextDataControllerStreaming
 from ..text_transformation import normalize_text
@@ -40,8 +40,11 @@ def _timed(paths: list[str], tokenizer: Any, start: Callable[[], Any]) -> tuple[
             val_ratio=0.2,
             verbose=False,
         )
-        summary = prepare_streaming(
-            tdc._rows, encoder_for(tdc._rows.spec, tokenizer, max_length=512), folder_for(tdc._rows, out, False), start
+        summary = prepare(
+            tdc._rows,
+            encoder_for(tdc._rows.spec, tokenizer, max_length=512),
+            folder_for(tdc._rows, out, False),
+            start(),
         )
         return time.perf_counter() - began, summary
 
@@ -68,7 +71,7 @@ def compare_engines(
     cores, loaded = usable_cores(), AutoTokenizer.from_pretrained(tokenizer)
     if copies < 2 * cores:
         raise ValueError(f"copies must be at least {2 * cores}, to tell start-up from work.")
-    engines = {"local": lambda: nullcontext(LocalEngine(cores)), "ray": lambda: ray_engine("local", cores)}
+    engines = {"local": lambda: nullcontext(Pool(Pace(num_proc=cores))), "ray": lambda: on_ray("local", cores, False)}
     _timed([os.fspath(path)], loaded, engines["local"])  # this process's imports are charged to neither
     import ray.data  # noqa: F401
 

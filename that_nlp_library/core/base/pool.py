@@ -100,7 +100,8 @@ def _serve(pipe: Any, job: Callable[[Any], Any] | None, notes_files: bool) -> No
     while True:
         try:
             job = job or pickle.loads(tasks.get())
-            with opened_files.noting() if notes_files else nullcontext({}) as opened:
+            noting: Any = opened_files.noting() if notes_files else nullcontext({})
+            with noting as opened:
                 result = job(pickle.loads(tasks.get()))
             results.put(pickled((True, (result, opened))))
         except Exception as error:

@@ -7,7 +7,7 @@ __all__ = ['BLOCK_ROWS', 'BATCH_BYTES', 'rechunk', 'bounded', 'between', 'Cursor
            'strings_of']
 
 # %% ../../../nbs/core/base/tables.ipynb #5475ace3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -100,12 +100,14 @@ def row_bytes(table: pa.Table) -> NDArray[np.int64]:
     return sum(columns, np.zeros(len(table), np.int64))
 
 
-def exact_cuts(tables: Iterable[pa.Table], rows: int, limit: int | None) -> Iterator[pa.Table]:
-    "Tables that end after `rows` rows, or with the row that makes them `limit` bytes."
+def exact_cuts(
+    tables: Iterable[pa.Table], rows: int, limit: int | None, measured: Callable[[pa.Table], pa.Table] = lambda t: t
+) -> Iterator[pa.Table]:
+    "Tables that end after `rows` rows, or with the row that makes their `measured` columns `limit` bytes."
     pending: list[pa.Table] = []
     count = size = 0
     for table in tables:
-        ends, start = offsets_of(row_bytes(table)) if limit else np.zeros(len(table) + 1, np.int64), 0
+        ends, start = offsets_of(row_bytes(measured(table))) if limit else np.zeros(len(table) + 1, np.int64), 0
         while start < len(table):
             full = int(np.searchsorted(ends, ends[start] + limit - size)) if limit else len(table) + 1
             stop = min(start + rows - count, full, len(table))

@@ -16,7 +16,9 @@ from typing import Any
 from ..base.bookmark import START, Bookmark
 from ..base.errors import InputError
 from .feeds import Feed, Order
+from ..process.text_stage import TextStage
 from ..storage.identity import identity, identity_of_format_1
+from ..storage.older_defaults import older_plans
 
 # %% ../../../nbs/core/batches/loader_state.ipynb #10da54ea
 END = 2**62  # the place after a pass in which ranks may have had different numbers of batches
@@ -37,15 +39,15 @@ def is_count(value: Any) -> bool:
 
 
 def _place_of(state: Any) -> Place:
-    with suppress(KeyError, TypeError):
+    with suppress(KeyError, TypeError, AttributeError):
         mark = list(state["bookmark"])
-        is_old = state["format"] == 1 or state["old_order"]
+        old = {1: 1, 2: 1 if state.get("old_order") else 2}.get(state["format"]) or state["old_order"]
         if state["format"] == 1 and mark:
             mark.append(mark[0] * 16_384)  # its windows all had that many rows
-        counts = [state["epoch"], state["seen"], state["length_group"], *mark]
+        counts = [old, state["epoch"], state["seen"], state["length_group"], *mark]
         is_whole = "identity" in state and len(mark) == len(START) and all(map(is_count, counts))
-        if state["format"] in (1, 2) and is_whole:
-            order = Order(state["epoch"], bool(state["shuffle"]), state["length_group"], bool(is_old))
+        if state["format"] in (1, 2, 3) and is_whole:
+            order = Order(state["epoch"], bool(state["shuffle"]), state["length_group"], int(old))
             return Place(order, state["seen"], Bookmark(*mark))
     raise InputError("This is not the state_dict() of a loader, or it is from a newer that_nlp_library.")
 
@@ -57,6 +59,7 @@ class LoaderStates:
         self.feed = feed
         self.shuffle = shuffle
         self.group_by_length = group_by_length
+        self._older_plan: int | None = None  # the index of the plan that finishes an older state's epoch
 
     @cached_property
     def _data(self) -> str:
@@ -76,24 +79,43 @@ class LoaderStates:
         order = place.order
         mark = START if place.seen >= END else max(place.mark, self.feed.bookmark(order, place.seen))
         return {
-            "format": 2,
+            "format": 3,
             "identity": self._identity,
             "shuffle": order.shuffle,
             "length_group": order.group,
-            "old_order": order.old,
+            "old_order": int(order.old),
+            "old_plan": self._older_plan if order.old else None,
             "epoch": order.epoch,
             "seen": place.seen,
             "bookmark": list(mark),
         }
 
-    def _identity_in_format(self, format: int) -> str:
-        stage = self.feed.stage
-        return identity_of_format_1(stage.plan, stage.split, self.feed.digest(1)) if format == 1 else self._identity
+    def _plan_of_older(self, state: Mapping[str, Any], place: Place) -> int:
+        "The index of the older plan that `state` was written with."
+        feed, split, format = self.feed, self.feed.stage.split, state["format"]
+        identity_of = identity_of_format_1 if format == 1 else identity
+        digests: dict[Any, list[str]] = {}  # they differ only by encoder
+        for index, plan in enumerate(older_plans(feed.stage.plan)):
+            if plan.encoder not in digests:
+                digests[plan.encoder] = feed.older_digests(TextStage(plan, split), format, place.order.shuffle)
+            is_its_plan = any(state["identity"] == identity_of(plan, split, data) for data in digests[plan.encoder])
+            if is_its_plan and feed.selects_as(plan, place.seen):
+                return index
+        raise InputError(
+            "This state is from other data or another declaration, or a default that changed in release 0.2.0 selects "
+            "other rows than it was trained on. compare='raw', check_test_leak=False and, for a stream, "
+            "shuffle_trn=False give the earlier split and order; CHANGELOG.md lists the rest. To start the epoch "
+            f"afresh, call set_epoch({place.order.epoch}) instead, or give a Trainer ignore_data_skip=True.",
+            "compare",
+            "check_test_leak",
+            "shuffle_trn",
+        )
 
     def read(self, state: Mapping[str, Any]) -> Place:
         "The place in `state`, which must be of the same rows in the same order."
         place = _place_of(state)
-        if state["identity"] != self._identity_in_format(state["format"]):
+        older = self._plan_of_older(state, place) if state["format"] < 3 else state.get("old_plan")
+        if state["format"] == 3 and state["identity"] != self._identity:
             raise InputError(
                 "This state is from other data or another declaration. The rows, split, steps, seed and tokenizer "
                 "must be the same; to start the epoch afresh, call set_epoch instead."
@@ -105,4 +127,9 @@ class LoaderStates:
                 "shuffle",
                 "group_by_length",
             )
+        stage = self.feed.stage
+        self._older_plan = older
+        self.feed.older = None
+        if older is not None:
+            self.feed.older = place.order.epoch, TextStage(older_plans(stage.plan)[older], stage.split, stage.names)
         return place

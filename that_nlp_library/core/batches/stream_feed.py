@@ -6,207 +6,160 @@
 __all__ = ['PassCounts', 'StreamFeed']
 
 # %% ../../../nbs/core/batches/stream_feed.ipynb #61dfd586
-import warnings
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Generator, Iterable, Iterator
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import pyarrow as pa
 
 from ..base.bookmark import START, Bookmark
 from ..base.columns import COPY, ROW
-from ..base.errors import DataWarning
-from ..base.row_names import PART_ROWS
-from ..base.tables import between, digest_tables, exact_cuts, rechunk
+from ..base.tables import between, digest_tables, rechunk
 from ..base.tally import Tally
 from ..base.workers import this_worker
 from . import ordering
 from .feeds import Feed, Order, raw_lengths, token_lengths
-from .ordering import WINDOW_BYTES, grouped_by_length, shuffled, spread_pieces, window_rows
+from .ordering import grouped_by_length
+from .stream_order import StreamOrder
+from ..plan.plan import Plan
 from ..process.text_stage import TextStage
 from ..read.memory_sources import StreamSource
-from ..read.pieces import Piece
-from ..read.source import SlicedSource, Source, Stretch
+from ..read.source import SlicedSource
 from ..select.class_rules import FindClasses
 from ..select.count_warnings import warn_of_counts
 from ..select.selection import Selection
+from ..select.share_rules import Sample
+from ..select.survey import settle
 
 # %% ../../../nbs/core/batches/stream_feed.ipynb #0012f2f4
 @dataclass
 class PassCounts:
-    "What the feeds of one controller share: each source's latest tally, and the warnings that were given."
+    "What the feeds of one controller share: each split's latest tally, and the warnings that were given."
 
     tallies: dict[str, Tally] = field(default_factory=dict)
     said: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
+    def total(self) -> Tally:
+        total = Tally()
+        for split, tally in self.tallies.items():
+            total.merge(tally.only(split))
+        if "train" not in self.tallies:
+            screenings = (tally.only("train") for tally in self.tallies.values())
+            total.merge(max(screenings, key=lambda tally: len(tally.steps), default=Tally()))
+        return total
 
+# %% ../../../nbs/core/batches/stream_feed.ipynb #723c83cb
 def _group_start(place: int, group: int) -> int:
     "Where the window of lengths that holds `place` begins."
     return place - place % (ordering.BATCHES_PER_LENGTH_WINDOW * group) if group else place
 
 
-@dataclass
 class StreamFeed(Feed):
     "One split of a stream."
 
-    selection: Selection
-    stage: TextStage
-    task_rows: int
-    num_proc: int | None
-    shuffles: bool = False  # whether the split's own order is shuffled
-    limit: int | None = None
-    line_by_line: bool = False
-    counts: PassCounts = field(default_factory=PassCounts)
+    can_change = True
 
-    def __post_init__(self) -> None:
-        self.split, self.origin = self.stage.split, self.selection.origins[self.stage.split]
-        self.source, self.can_change = self.selection.sources[self.origin], True
-        self.features = self.stage.result_features(self.selection.schema(self.split))
+    def __init__(self, stream: StreamOrder, stage: TextStage, counts: PassCounts) -> None:
+        self.stream = stream
+        self.stage = stage
+        self.counts = counts
+        self.shuffles = stream.shuffles
+        self.task_rows = 1 if stream.promptly else stream.pace.batch_size
+        self.features = stage.result_features(stream.selection.schema(stream.split))
         self.columns = list(self.features)
         self.is_one_ranks_part = any(
-            isinstance(part, StreamSource) and part.stream._distributed is not None for part in self.source.parts
+            isinstance(cutting.source, StreamSource) and cutting.source.stream._distributed is not None
+            for cutting in stream.cuttings
         )
-        self.marks: dict[tuple[Order, int], set[Bookmark]] = {}  # of the latest orders, as far as this process has read
         self._tally = Tally()
-        # Workers are fed ahead, which a slow source would make everything wait for.
-        self.promptly = self.line_by_line and isinstance(self.source, StreamSource) and not self.source.reads_files
-        if self.promptly:
-            self.task_rows, self.num_proc = 1, 1
 
-    def digest(self, format: int = 2) -> str:
-        sources = self.selection.sources.values()
+    def narrowed(self, columns: Collection[str]) -> "StreamFeed":
+        return copy(self)  # a loader's own, which a state may change
+
+    def _digest(self, shuffles: bool, format: int) -> str:
         digests = (
             digest_tables(s.tables(), None) if format == 1 and isinstance(s, SlicedSource) else s.digest(whole=False)
-            for s in sources
+            for s in self.stream.selection.sources.values()
         )
-        return repr([self.shuffles, self.limit, *digests])
+        sample = self.stream.selection.rule(Sample)
+        return repr([shuffles, f"a sample of {sample.size}" if sample else self.stream.limit, *digests])
 
-    def _stretches(self, source: Source, order: Order) -> list[Stretch]:
-        stretches = [] if order.old or self.limit else source.counted_stretches(self.num_proc)
-        classes, said = self.selection.rule(FindClasses), self.counts.said[self.origin]
-        is_sorted = classes and classes.is_sorted and classes.train_rows > window_rows() and source is self.source
-        if len(stretches) < 2 and is_sorted and self.split == "train" and not order.old and "sorted" not in said:
-            said.add("sorted")
-            cause = "with trn_size only its first rows are read" if self.limit else "it can only be read from its start"
-            warnings.warn(
-                f"{source.name} is sorted by class, and {cause}, so most batches will hold one class. Stream all of an "
-                "uncompressed local file, of Parquet or of several files; or shuffle it once, or use "
-                "TextDataController.",
-                DataWarning,
-                stacklevel=2,
-            )
-        return stretches if len(stretches) > 1 else []
+    def digest(self) -> str:
+        return self._digest(self.shuffles, 3)
 
-    def _shuffle(self, order: Order) -> Order:
-        "What decides the order before lengths are grouped."
-        return Order(order.epoch * order.shuffle, True, 0, order.old) if order.shuffle or self.shuffles else Order()
+    def older_digests(self, stage: TextStage, format: int, shuffle: bool) -> list[str]:
+        # A loader that shuffles has the same order whether or not the split itself is now shuffled by default.
+        return [self._digest(shuffles, format) for shuffles in {self.shuffles, self.shuffles and not shuffle}]
+
+    def selects_as(self, older: Plan, rows: int) -> bool:
+        now = self.stream.selection
+        if now.spec.edition == older.spec.edition:
+            return True
+        if (classes := now.rule(FindClasses)) and classes.differ_from_edition_1():
+            return False
+        settle(then := Selection(older.spec, now.sources, now.heads), self.stream.executor)
+        has_end = not any(isinstance(cutting.source, StreamSource) for cutting in self.stream.cuttings)
+
+        def digest(selection: Selection) -> str:
+            tables = replace(self.stream, selection=selection).selected(Tally())
+            numbers = (table.select([ROW, COPY]).replace_schema_metadata() for table in tables)
+            return digest_tables(between(numbers, 0, None if has_end else rows + ordering.window_rows()))
+
+        return digest(then) == digest(now)
 
     def get_ready(self, order: Order) -> None:
-        for part in self.source.parts if self._shuffle(order).shuffle else ():
-            self._stretches(part, order)
-
-    def _spread(self, part: int, order: Order, tally: Tally, first: int = 0) -> Iterator[pa.Table] | None:
-        source = self.source.parts[part]
-        if not (stretches := self._stretches(source, order)):
-            return None
-        pieces = spread_pieces(
-            source, stretches, Piece(self.origin, part * PART_ROWS, []), self.stage.spec.seed, order.epoch, first
-        )
-        return (next(self.selection.rows(self.split, [piece], tally), pa.table({})) for piece in pieces)
-
-    def _mixed(self, order: Order, tally: Tally) -> Iterator[pa.Table]:
-        def rows_of_part(part: int, counts: Tally) -> Iterator[pa.Table]:
-            if (windows := self._spread(part, order, counts)) is None:
-                return self.selection.rows(self.split, self.selection.pieces(self.origin, part=part), counts)
-            return (
-                table
-                for number, window in enumerate(windows)
-                if len(window)
-                for table in shuffled(window, self.stage.spec.seed, order.epoch, number)
-            )
-
-        return self.selection.interleaved(rows_of_part, tally)
-
-    def selected(self, tally: Tally, mark: Bookmark = START) -> Iterator[pa.Table]:
-        "The selected rows in their own order, from `mark`."
-        tables = self.selection.stream(self.split, tally, self.promptly, mark)
-        return between(tables, mark.copy, None if self.limit is None else mark.copy + self.limit - mark.place)
-
-    def _mark(self, table: pa.Table, at: int, window: int, place: int) -> Bookmark:
-        if self.source.parts != [self.source]:
-            return START
-        row = table[ROW][at].as_py()
-        return Bookmark(window, row, table[COPY][at].as_py(), *self.source.entry_before(row), place)
-
-    def in_order(self, order: Order, tally: Tally, mark: Bookmark = START) -> Iterator[pa.Table]:
-        "The selected rows from `mark`, shuffled if `order` or the split itself is."
-        order, place, size = self._shuffle(order), mark.place, window_rows()
-        self.marks = dict([*self.marks.items()][-3:])
-        marks = self.marks.setdefault((order, size), set())
-        if not order.shuffle:
-            for table in self.selected(tally, mark):
-                marks.update(
-                    self._mark(table, at, (place + at) // size, place + at)
-                    for at in range(-place % size, len(table), size)
-                )
-                place += len(table)
-                yield table
-            return
-        is_mix = self.source.parts != [self.source]
-        spread = None if is_mix else self._spread(0, order, tally, mark.window)
-        mixes = is_mix and self.split == "train" and not self.limit
-        windows = spread or exact_cuts(
-            self._mixed(order, tally) if mixes else self.selected(tally, mark),
-            size,
-            None if order.old else WINDOW_BYTES,
-        )
-        for number, window in enumerate(windows, mark.window):
-            if len(window):
-                marks.add(Bookmark(number, place=place) if spread else self._mark(window, 0, number, place))
-                place += len(window)
-                yield from shuffled(window, self.stage.spec.seed, order.epoch, number)
+        self.stream.get_ready(order)
 
     def bookmark(self, order: Order, start: int) -> Bookmark:
         # The row before `start` has been read on every rank, so they all find the same.
-        marks = () if self.stage.regroups else self.marks.get((self._shuffle(order), window_rows()), ())
-        return max((mark for mark in marks if mark.place < _group_start(start, order.group)), default=START)
+        return (
+            START
+            if self.stage_at(order.epoch).regroups
+            else self.stream.bookmark(order, _group_start(start, order.group))
+        )
 
     def _counted(self, order: Order, mark: Bookmark) -> Iterator[pa.Table]:
-        tally, found = Tally(), mark != START
-        if self.split == self.origin or self.origin not in self.counts.tallies:
-            self.counts.tallies[self.origin] = tally
-        self._tally = tally
-        for table in self.in_order(order, tally, mark):
+        self._tally = self.counts.tallies[self.stream.split] = tally = Tally()
+        found = mark != START
+        for table in self.stream.rows(order, tally, mark):
             found = True
             yield table
         if not found:
-            raise self.selection.empty(self.split, tally)
-        self._whole_pass = mark == START and not self.limit
+            raise self.stream.selection.empty(self.stream.split, tally)
+        self._whole_pass = mark == START and not self.stream.limit
 
     def _run(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
-        counts, self._whole_pass = Tally(), False
-        yield from self.stage.at_epoch(epoch).run(tables, self.num_proc, counts)
+        counts = Tally()
+        self._whole_pass = False
+        yield from self.stage_at(epoch).run(tables, self.stream.pace.num_proc, counts)
         self._tally.merge(counts)
         if this_worker()[0] == 0:
-            said = self.counts.said[self.origin]
-            said |= set() if self._whole_pass else {f"classes of {head.name}" for head in self.stage.task.heads}
+            said = self.counts.said[self.stream.origin]
+            if not self._whole_pass:
+                said.update(f"classes of {head.name}" for head in self.stage.task.heads)
             warn_of_counts(self.stage.task, self._tally, said)
 
     def in_tasks(self, tables: Iterable[pa.Table]) -> Iterable[pa.Table]:
-        return tables if self.promptly else rechunk(tables, self.task_rows, 1)
+        return tables if self.stream.promptly else rechunk(tables, self.task_rows, 1)
 
     def ordered(self, order: Order, start: int = 0, mark: Bookmark = START) -> Iterator[pa.Table]:
-        tables, spec, passed, group = self._counted(order, mark), self.stage.spec, mark.place, order.group
-        if self.stage.regroups:
-            tables = iter(self.stage.regrouped(self._run(self.in_tasks(tables), order.epoch)))
-        if group and not self.stage.packs:
-            tables, passed = between(tables, _group_start(start, group) - passed), _group_start(start, group)
-            lengths = token_lengths if self.stage.regroups else partial(raw_lengths, spec=spec)
+        tables = self._counted(order, mark)
+        stage = self.stage_at(order.epoch)
+        spec = stage.spec
+        passed = mark.place
+        if stage.regroups:
+            tables = iter(stage.regrouped(self._run(self.in_tasks(tables), order.epoch)))
+        if order.group and not self.stage.packs:
+            first = _group_start(start, order.group)
+            lengths = token_lengths if stage.regroups else partial(raw_lengths, spec=spec)
+            window = first // (ordering.BATCHES_PER_LENGTH_WINDOW * order.group)
             tables = grouped_by_length(
-                tables, lengths, group, spec.seed, order.epoch, passed // (ordering.BATCHES_PER_LENGTH_WINDOW * group)
+                between(tables, first - passed), lengths, order.group, spec.seed, order.epoch, window
             )
+            passed = first
         return between(tables, start - passed)
 
     def finished(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
-        return (table for table in tables) if self.stage.regroups else self._run(tables, epoch)
+        return (table for table in tables) if self.stage_at(epoch).regroups else self._run(tables, epoch)

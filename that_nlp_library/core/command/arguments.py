@@ -97,7 +97,7 @@ def _labels(options: dict[str, Any]) -> dict[str, Any]:
     labels: dict[str, str | None] = dict.fromkeys(options.get("label", ()))
     labels |= {name: kind for kind in ("classification", "multilabel", "regression") for name in options.get(kind, ())}
     kinds = list(labels.values())
-    sup_types = [kind or "classification" for kind in kinds] if len(set(kinds)) > 1 else next(iter(kinds), None)
+    sup_types = kinds if len(set(kinds)) > 1 else next(iter(kinds), None)
     given = {"label_names": list(labels), "sup_types": sup_types, "class_names_predefined": options.get("classes")}
     return given | (_earlier_classes(options["classes_from"], labels) if options.get("classes_from") else {})
 

@@ -95,6 +95,8 @@ _COLUMNS = (
     Option("regression", "COL", "a label that is a number to predict", "sup_types", takes="repeats"),
     Option("multilabel", "COL", "a column of lists of classes; or columns of 0 and 1", "sup_types", takes="repeats"),
     Option("label_sep", "TEXT", "stands between the classes of a --multilabel cell"),
+    Option("empty_labels", "", "an empty --multilabel cell has no class, or was not labelled",
+           words=_as_typed("none", "missing")),
     Option("sparse_labels", "", "store the class ids of a --multilabel row, not a vector"),
     Option("partial_labels", "", "keep a row that has only some of its labels"),
     Option("classes", "NAME", "the classes of a single label, in order (default: sorted)", "class_names_predefined",

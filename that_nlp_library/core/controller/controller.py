@@ -82,13 +82,14 @@ class Controller:
         derive: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,  # new column -> function of a row
         filter_rows: Any = (),  # functions of a row that say whether to keep it
         filter_cleaned: Any = (),  # functions of the text after `content_transformations` that say the same
-        compare: str = "raw",  # or "cleaned": the text that the split, `dedupe` and the leak checks compare
+        compare: str = "cleaned",  # or "raw": the text that the split, `dedupe` and the leak checks compare
         dedupe: bool | str = False,  # keep only the first of equal texts; "near": of near copies too
         min_class_rows: int | None = None,  # drop the classes that have fewer rows
         test_ratio: float | int | None = None,  # the share or number of rows for a test set
         time_col: str | None = None,  # the latest rows are test, and those before them validation
-        check_test_leak: bool = False,  # drop train and validation rows that repeat a test text
+        check_test_leak: bool = True,  # drop train and validation rows that repeat a test text
         balance: str | None = None,  # "up" or "down": as many train rows for each class as the largest or smallest has
+        empty_labels: str | None = None,  # an empty multi-label cell: "none" has no class, "missing" is unlabelled
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._rows = self._ROWS(make_spec(**given), inp, Pace(batch_size, num_proc, verbose), read_options)

@@ -35,7 +35,7 @@ from ..process.text_stage import TOKENIZATION, TextStage
 from ..reporting.page import counted
 from ..reporting.report_rows import Coverage, cover_run
 from ..select.count_warnings import warn_of_counts
-from ..select.selection import Selection
+from ..select.executors import Pool
 from ..select.stored_splits import select_all, train_rows
 from ..storage.cache import cached
 from ..storage.saving import Saved
@@ -57,8 +57,8 @@ class MemoryRows(Rows):
         finishes: bool = True,
     ) -> tuple[Run, Slots]:
         "Select and finish all rows, into `folder`."
-        selection, tally, shelf = Selection(self.spec, self.sources, inferring=self.inferring), Tally(), Shelf(folder)
-        chosen = select_all(selection, tally, self.pace, shuffle_trn, trn_size)
+        selection, tally, shelf = self.selection(), Tally(), Shelf(folder)
+        chosen = select_all(selection, tally, Pool(self.pace), shuffle_trn, trn_size)
         plan, names = (
             Plan(self.spec, selection.heads, encoder),
             {split: self.sources[origin].names for split, origin in selection.origins.items()},
@@ -92,7 +92,6 @@ class MemoryRows(Rows):
         run.names = {split: names.with_files_of(Rows.names(self, split)) for split, names in run.names.items()}
         self.publish(run, encoder)
         warn_of_counts(self.plan.task, run.tally)
-        self.plan.task.warn()
         if self.pace.verbose:
             print(run.summary())
         return self.ddict
@@ -149,7 +148,6 @@ class MemoryRows(Rows):
         "The last run, with the user's changes to `ddict`. Before a run, just the selection."
         if self._run is None:
             self._run = self.computed(None, finishes=False)
-            Plan(self.spec, self._run.heads).task.warn()
         for split in self.published.keys() - (self.published if self.ddict is None else self.ddict).keys():
             for kept in (self.published, self._run.selected, self._run.tables):
                 kept.pop(split, None)

@@ -31,6 +31,7 @@ from ..read.read_options import ReadOptions
 from ..read.source import Source
 from ..read.sources import open_sources, standard_split
 from ..reporting.report_rows import Coverage
+from ..select.selection import Selection
 from ..select.split_rules import origins_of
 from ..storage.saving import Saved
 from ..tasks.heads import Head
@@ -77,6 +78,10 @@ class Rows(ABC):
         "Where the rows of `split` came from."
         source = self.given_sources.get(split) or self.given_sources.get("train")
         return source.names if source else RowNames("the saved data")
+
+    def selection(self, heads: tuple[Head, ...] | None = None) -> Selection:
+        "A new selection from the sources, with the classes of `heads` if they are known."
+        return Selection(self.spec, self.sources, heads, inferring=self.inferring, batch_size=self.pace.batch_size)
 
     def stage(self, split: str, plan: Plan) -> TextStage:
         "The text stage of `split`."

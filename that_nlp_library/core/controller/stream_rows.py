@@ -8,6 +8,7 @@ __all__ = ['StreamRows']
 # %% ../../../nbs/core/controller/stream_rows.ipynb #affb8f97
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -21,18 +22,25 @@ from ..base.tables import between
 from ..base.tally import Tally
 from ..base.workers import Pace
 from ..batches.feeds import Order
+from ..batches.ordering import window_rows
 from ..batches.stream_dataset import as_iterable_dataset
 from ..batches.stream_feed import PassCounts, StreamFeed
+from ..batches.stream_order import StreamOrder
 from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import Spec
 from ..read.file_sources import Files
+from ..read.memory_sources import StreamSource
 from ..read.sources import SPLITS, open_sources
 from ..read.web_file import without_secrets
 from ..reporting.report_rows import Coverage, cover_stream
+from ..select.class_rules import FindClasses
 from ..select.count_warnings import warn_of_counts
-from ..select.parallel_screening import survey_in_parallel
-from ..select.selection import Selection, refuse_unstreamable
+from ..select.executors import Pool
+from ..select.selection import Selection, streamed
+from ..select.share_rules import Sample
+from ..select.split_rules import refuse_unstreamable
+from ..select.survey import settle
 from ..storage.saving import Saved
 from ..tasks.heads import Head
 from ..tokens.encoder import Encoder
@@ -49,21 +57,39 @@ class StreamRows(Rows):
         self._selection: Selection | None = None
         self._feeds: dict[str, StreamFeed] = {}
         self._counts = PassCounts()
+        self._runs = {"is_sorted": False, "are_long": False}  # what the search for classes saw of train's order
 
     def _surveyed(self, promptly: bool = False) -> Selection:
         if self._selection is None:
-            heads = self.known_plan.heads if self.known_plan else None
-            selection = Selection(self.spec, self.sources, heads, inferring=self.inferring)
-            counts = survey_in_parallel(selection, self.pace, promptly)
-            if not self.is_loaded:
-                selection.task.warn()
+            heads = self.known_plan.heads if self.known_plan and self.is_loaded else None
+            selection = self.selection(heads)
+            counts = settle(selection, Pool(self.pace), promptly=promptly)
             warn_of_counts(selection.task, counts, said := {"dropped"})  # those rows are counted in each pass
             self._counts.said["train"] |= said - {"dropped"}
+            if (classes := selection.rule(FindClasses)) and classes.runs:
+                runs = classes.runs.values()
+                self._runs["is_sorted"] = any(part.is_sorted for part in runs)
+                self._runs["are_long"] = any(part.are_long and part.rows > window_rows() for part in runs)
             self._selection = selection
         return self._selection
 
+    def _stream(self, split: str, shuffle_trn: bool | None, limit: int | None, line_by_line: bool) -> StreamOrder:
+        selection = self._surveyed(line_by_line)
+        source = self.sources[selection.origins[split]]
+        # Workers are fed ahead, which a slow source would make everything wait for.
+        promptly = line_by_line and isinstance(source, StreamSource) and not source.reads_files
+        pace = replace(self.pace, num_proc=1) if promptly else self.pace
+        if split != "train":
+            return StreamOrder(selection, split, pace, promptly=promptly)
+        shuffles = self._runs["is_sorted"] if shuffle_trn is None else bool(shuffle_trn)
+        if shuffles and limit and self._runs["is_sorted"]:
+            selection = selection.with_rule(Sample(self.spec.seed, limit))
+            settle(selection, Pool(self.pace))
+            limit = None
+        return StreamOrder(selection, split, pace, shuffles, limit, promptly, self._runs["are_long"])
+
     def publish(
-        self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | None, line_by_line: bool
+        self, encoder: Encoder | None, shuffle_trn: bool | None, trn_size: int | None, line_by_line: bool
     ) -> IterableDatasetDict:
         "Set up one stream for each split."
         limit = share_or_count("trn_size", trn_size)
@@ -71,17 +97,17 @@ class StreamRows(Rows):
             raise InputError(
                 "trn_size as a share needs the number of rows, so it cannot stream. Give a whole number.", "trn_size"
             )
-        selection, pace, feeds, streams = self._surveyed(line_by_line), self.pace, {}, {}
+        if self._selection and self._selection.has_changed:
+            self._selection = None
+        selection = self._surveyed(line_by_line)
         plan = Plan(self.spec, selection.heads, encoder)
+        feeds, streams = {}, {}
         for split in selection.origins:
-            stage, order = self.stage(split, plan), (bool(shuffle_trn), limit) if split == "train" else (False, None)
+            stage = self.stage(split, plan)
             stage.warm()  # once here, and not in every epoch of every DataLoader worker
-            feeds[split] = StreamFeed(
-                selection, stage, pace.batch_size, pace.num_proc, *order, line_by_line, self._counts
-            )
-            streams[split] = as_iterable_dataset(feeds[split], pace.verbose)
-        if shuffle_trn:
-            feeds["train"].get_ready(Order())
+            feeds[split] = StreamFeed(self._stream(split, shuffle_trn, limit, line_by_line), stage, self._counts)
+            streams[split] = as_iterable_dataset(feeds[split], self.pace.verbose)
+        feeds["train"].get_ready(Order())
         self.order = {"shuffle_trn": shuffle_trn, "trn_size": limit, "line_by_line": line_by_line}
         self.known_plan, self._feeds, self.published, self.ddict = plan, feeds, streams, IterableDatasetDict(streams)
         return self.ddict
@@ -90,7 +116,9 @@ class StreamRows(Rows):
         return self._surveyed().heads
 
     def selected(self, split: str) -> Iterator[pa.Table]:
-        return self._feeds[split].selected(Tally()) if self._feeds else self._surveyed().stream(split, Tally())
+        if self._feeds:
+            return self._feeds[split].stream.selected(Tally())
+        return streamed(self._surveyed(), split, Tally(), Pool(self.pace))
 
     def row(self, split: str, number: int) -> tuple[pa.Table, pa.Table | None]:
         if number < 0:
@@ -99,7 +127,7 @@ class StreamRows(Rows):
         if feed.stage.changes_rows:
             finished = next(between(feed.ordered(Order()), number, number + 1), None)
             place = PART_ROWS if finished is None else finished[EXAMPLE][0].as_py()
-        if (row := next(between(feed.in_order(Order(), Tally()), place, place + 1), None)) is None:
+        if (row := next(between(feed.stream.rows(Order(), Tally()), place, place + 1), None)) is None:
             raise IndexError(f"main_ddict[{split!r}] has no row {number}.")
         return row, finished
 
@@ -109,10 +137,7 @@ class StreamRows(Rows):
         return self._feeds[split]
 
     def tally(self) -> Tally:
-        total = Tally()
-        for tally in self._counts.tallies.values():
-            total.merge(tally)
-        return total
+        return self._counts.total()
 
     def cover(self, max_rows: int | None) -> Coverage:
         return cover_stream(self.plan, self._surveyed(), self._feeds, self.pace, max_rows)
@@ -128,7 +153,7 @@ class StreamRows(Rows):
                 stacklevel=3,
             )
         elif self.ddict and len(paths) == len(sources):
-            saved.stream = {"paths": paths, **self.order} | {"splits": list(self.ddict)}
+            saved.stream = {"paths": paths, **self.order} | {"splits": list(self.ddict), "runs": self._runs}
 
     def restore(self, saved: Saved) -> None:
         if saved.stream:
@@ -146,6 +171,7 @@ class StreamRows(Rows):
         if name not in ("ddict", "given_sources") or "_saved_stream" not in vars(self):
             raise AttributeError(name)
         order = dict(self._saved_stream)
+        self._runs = order.pop("runs", self._runs)
         self.given_sources, splits = (
             open_sources(order.pop("paths"), self.spec.columns, self.read_options),
             order.pop("splits", SPLITS),

@@ -7,7 +7,6 @@ __all__ = ['TRAIN_ONLY', 'Spec', 'make_spec']
 
 # %% ../../../nbs/core/plan/spec.ipynb #dca49aab
 import secrets
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -15,7 +14,7 @@ from typing import Any
 
 from ..base.arguments import listed, positive, share_or_count
 from ..base.columns import WantedColumns
-from ..base.errors import DataWarning, InputError, InputTypeError
+from ..base.errors import InputError, InputTypeError
 from ..base.user_functions import UserFunction, by_column, name_of
 from ..tasks.classification import Classification
 from ..tasks.task import Task
@@ -54,6 +53,15 @@ class Spec:
     time_col: str | None = None
     check_test_leak: bool = False
     balance: str | None = None
+    # Of the rules that no argument names. Edition 1, in formats 1 and 2, keeps blank texts, compares pairs in their
+    # order and Unicode as it is written, moves no row for a class, compares no groups with a given set, and takes
+    # the first rows of a mix's source.
+    edition: int = 1
+
+    @property
+    def pairs_have_no_order(self) -> bool:
+        "Whether the split and the leak checks take a pair of texts and its reverse for the same."
+        return self.task.pair and self.compare == "cleaned" and self.edition > 1
 
     @property
     def text_columns(self) -> list[str]:
@@ -69,6 +77,8 @@ class Spec:
             needed += [column for column in filtered if column not in labels]
         else:
             needed += [*filtered, *optional]
+        if split != "train" and self.group_col is not None and self.edition > 1:
+            optional.append(self.group_col)
         if split == "train":
             needed += [*self.stratify_cols, *(column for column, _ in self.upsampling)]
             needed += [column for column in (self.group_col, self.time_col) if column is not None]
@@ -126,7 +136,7 @@ def _task(main_text: Any, text_pair: Any, task: Any) -> Task:
 
 _CHOICES = {
     "check_val_leak": (True, False, "near"),
-    "compare": ("raw", "cleaned"),
+    "compare": ("cleaned", "raw"),
     "dedupe": (False, True, "near"),
     "balance": (None, "up", "down"),
 }
@@ -151,6 +161,24 @@ def _refuse_contradictions(spec: Spec) -> None:
             "time_col",
             "val_ratio",
             "test_ratio",
+        )
+
+
+def _refuse_leaking_labels(spec: Spec) -> None:
+    labels = spec.task.label_columns
+    if shown := [name for name in spec.metadatas if name in labels]:
+        raise InputError(
+            f"{shown[0]!r} is a label, so as metadata it would put the answer into each text. Leave it out of "
+            "metadatas.",
+            "metadatas",
+        )
+    rivals = [name for name in spec.cols_to_keep if name in ("labels", "label_ids") and name not in labels]
+    if rivals and (labels or spec.task.labels_on_tokens):
+        raise InputError(
+            f"A Trainer would take the kept column {rivals[0]!r} for the labels. Leave it out of cols_to_keep, or "
+            "keep it under another name, made with derive=.",
+            "cols_to_keep",
+            "derive",
         )
 
 
@@ -199,17 +227,10 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
         min_class_rows=None if get("min_class_rows") is None else positive("min_class_rows", get("min_class_rows")),
         test_ratio=share_or_count("test_ratio", get("test_ratio") or None),
         time_col=get("time_col"),
-        check_test_leak=bool(get("check_test_leak")),
+        check_test_leak=bool(get("check_test_leak", True)),
+        edition=2,
         **chosen,
     )
     _refuse_contradictions(spec)
-    if spec.task.head_specs and (
-        clashing := {"labels", "label_ids"} & set(spec.cols_to_keep) - set(spec.task.label_columns)
-    ):
-        warnings.warn(
-            f"A Trainer takes the kept column {clashing.pop()!r} for its labels. Keep it under another name, made "
-            "with derive=.",
-            DataWarning,
-            stacklevel=3,
-        )
+    _refuse_leaking_labels(spec)
     return spec

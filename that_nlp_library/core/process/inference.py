@@ -28,7 +28,8 @@ from .text_stage import TextStage
 from ..read.read_options import ReadOptions
 from ..read.sources import open_source
 from ..select.count_warnings import warn_of_counts
-from ..select.selection import Selection
+from ..select.executors import Inline
+from ..select.selection import Selection, streamed
 from ..tasks.candidates import BAD_ROW
 
 # %% ../../../nbs/core/process/inference.ipynb #3f9632bd
@@ -60,7 +61,7 @@ class TestSets:
         wanted = spec.columns("test", filtering)._replace(empty_rows=True)
         source = open_source(inp, wanted, self.options)
         selection = Selection(spec, {"test": source}, self.plan.heads, filtering, inferring=True)
-        tables = selection.stream("test", tally)
+        tables = streamed(selection, "test", tally, Inline())
         first = list(islice(tables, 2)) or [selection.schema("test").empty_table()]
         selected = first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
         selected = self.plan.task.for_test_set(selected)

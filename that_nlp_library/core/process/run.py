@@ -27,8 +27,9 @@ from ..base.spool import map_table, spool
 from ..base.tables import rechunk
 from ..base.tally import ENGINE, Tally, progress_bar, with_progress
 from ..base.workers import Pace, ordered_map, start_method, usable_cores
+from ..plan.steps import cleaned_columns
 from .text_stage import TextStage
-from ..select.stored_splits import Chosen
+from ..select.stored_splits import StoredSplit
 from ..tasks.heads import Head
 
 # %% ../../../nbs/core/process/run.ipynb #800280dc
@@ -61,7 +62,7 @@ _TASK_ROWS, _TASK_BYTES = 16_384, 8 << 20
 Slots = dict[str, dict[str, list[Slot]]]  # those of `selected` and of `tables`, by split
 
 
-def _tasks(chosen: Chosen, batch_size: int, workers: int) -> Iterator[tuple[int, int]]:
+def _tasks(chosen: StoredSplit, batch_size: int, workers: int) -> Iterator[tuple[int, int]]:
     rows, start = max(min(_TASK_ROWS, len(chosen) // (6 * workers)) // batch_size, 1) * batch_size, 0
     while start < len(chosen):
         fitting = max(int(np.searchsorted(chosen.bounds, chosen.bounds[start] + _TASK_BYTES)) - start - 1, 1)
@@ -70,16 +71,23 @@ def _tasks(chosen: Chosen, batch_size: int, workers: int) -> Iterator[tuple[int,
         start = stop
 
 
-def shelve(chosen: dict[str, Chosen], stages: Mapping[str, TextStage], shelf: Shelf, pace: Pace, tally: Tally) -> Slots:
+def shelve(
+    chosen: dict[str, StoredSplit], stages: Mapping[str, TextStage], shelf: Shelf, pace: Pace, tally: Tally
+) -> Slots:
     "Put the selected rows of each split on `shelf`, with the finished ones if it has a stage."
     inherited = chosen if start_method() == "fork" else {}  # other workers would be sent the whole pool
 
     def job(task: tuple[str, int, int, pa.Table | None]) -> tuple[str, int, Slot, Slot | None, Tally]:
         split, start, stop, selected = task
-        selected, counts, lender = inherited[split].table(start, stop) if selected is None else selected, Tally(), None
+        selected, counts, lender = (
+            inherited[split].table(slice(start, stop)) if selected is None else selected,
+            Tally(),
+            None,
+        )
         if stage := stages.get(split):
             finished = pa.concat_tables(stage.run(rechunk([selected], pace.batch_size, 1), 1, counts, start))
             lender = shelf.put(finished), finished
+        selected = selected.drop_columns(cleaned_columns(selected))
         return split, stop - start, shelf.put(selected, lender), lender and lender[0], counts
 
     num_proc = (
@@ -88,7 +96,7 @@ def shelve(chosen: dict[str, Chosen], stages: Mapping[str, TextStage], shelf: Sh
         else pace.workers_for(sum(rows.bounds[-1] for rows in chosen.values()))
     )
     tasks = (
-        (split, *ends, None if inherited else rows.table(*ends))
+        (split, *ends, None if inherited else rows.table(slice(*ends)))
         for split, rows in chosen.items()
         for ends in _tasks(rows, pace.batch_size, num_proc or usable_cores())
     )
@@ -163,7 +171,11 @@ def read_run(folder: Path, validate: bool = False) -> Run:
             table.validate(full=True)
         names = {split: RowNames.from_json(data) for split, data in facts.get("names", {}).items()}
         return Run(
-            tuple(Head(**head) for head in facts["heads"]), selected, tables, Tally.from_json(facts["tally"]), names
+            tuple(Head.from_json(head) for head in facts["heads"]),
+            selected,
+            tables,
+            Tally.from_json(facts["tally"]),
+            names,
         )
     except PermissionError:
         raise

@@ -26,6 +26,7 @@ from ..base.tally import ENGINE, PACKED_TOKENS, PACKS, WINDOWS, Tally
 from ..base.user_functions import naming_rows
 from ..base.workers import ordered_map
 from ..plan.plan import Plan
+from ..plan.steps import apply_step, cleaned_columns, metadata_prefixes
 from .long_rows import finished_rows
 from .packing import WHOLE_PACKS, packed
 from ..tasks.task import TextBatch, is_hidden
@@ -33,6 +34,11 @@ from ..text_steps.step import Step, protecting
 
 # %% ../../../nbs/core/process/text_stage.ipynb #2b299ac4
 RAW_TEXT, TOKENIZATION = "raw text", "tokenization"
+
+
+def _already_cleaned(table: pa.Table) -> list[list[str]] | None:
+    columns = [table[name] for name in cleaned_columns(table)]
+    return None if any(column.null_count for column in columns) else list(map(strings_of, columns))
 
 
 class TextStage:
@@ -100,26 +106,28 @@ class TextStage:
         encoder = self.plan.tokenizing
         return Features.from_arrow_schema(WHOLE_PACKS if encoder.options.pack == "whole" else encoder.schema)
 
-    def trace(self, batch: TextBatch) -> Iterator[str]:
-        "Apply one step after the other to `batch`, and yield the name of each."
+    def trace(self, batch: TextBatch, cleaned: list[list[str]] | None = None) -> Iterator[str]:
+        "Apply one step after the other to `batch`, and yield the name of each. `cleaned` spares the transformations."
         spec, table = self.spec, batch.table
         yield RAW_TEXT
-        for column in spec.metadatas:
-            values = strings_of(table[column].fill_null(""))
-            values = [value.strip().lower() for value in values] if spec.process_metas else values
-            batch.prefix([f"{value} {spec.metas_sep} " for value in values])
-            yield f"metadata: {column}"
-        if self.steps:
-            rows = batch.keys(make_keys(spec.seed, table[ROW].to_numpy(), table[COPY].to_numpy()))
-            for position, (name, step) in enumerate(self.steps):
-                augmenting = position >= len(spec.transformations)
+        if cleaned:
+            batch.edit(cleaned, False)
+            yield from (f"metadata: {column}" for column in spec.metadatas)
+        else:
+            for column, prefixes in metadata_prefixes(spec, table):
+                batch.prefix(prefixes)
+                yield f"metadata: {column}"
+        if not self.steps:
+            return
+        rows = batch.keys(make_keys(spec.seed, table[ROW].to_numpy(), table[COPY].to_numpy()))
+        for position, (name, step) in enumerate(self.steps):
+            augmenting = position >= len(spec.transformations)
+            if augmenting or not cleaned:
                 keys = derive(rows, self.epoch if augmenting else 0)
                 with batch.failing_by_row(), protecting(self._protected):
-                    edited = [
-                        step.apply(texts, derive(keys, 2 * position + side)) for side, texts in enumerate(batch.columns)
-                    ]
+                    edited = [apply_step(step, position, side, texts, keys) for side, texts in enumerate(batch.columns)]
                 batch.edit(edited, augmenting)
-                yield name
+            yield name
 
     def naming(self, table: pa.Table) -> AbstractContextManager[None]:
         "Within it, a `RowFailure` becomes an error that names its row of `table`."
@@ -131,7 +139,7 @@ class TextStage:
         tally, size = Tally(), len(table)
         with self.naming(table):
             batch = self.task.begin(table)
-            for name in islice(self.trace(batch), 1, None):
+            for name in islice(self.trace(batch, _already_cleaned(table)), 1, None):
                 tally.record(self.split, name, size, size)
             made, rows = finished_rows(self.task, batch, self.encoder, tally.of(self.split))
         _, schema = self.layout(table.schema)

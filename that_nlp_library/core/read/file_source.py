@@ -22,6 +22,7 @@ import pyarrow as pa
 import xxhash
 
 from ..base.columns import WantedColumns, require_columns
+from ..base.opened_files import file_stamp
 from .cell_types import DECIDING_ROWS, NAMED_TYPES, ColumnType, TypeGuess, without
 from .file_formats import is_table, open_reader
 from that_nlp_library.core.read.file_paths import (
@@ -64,7 +65,9 @@ class FileSource:
         self.codes: list[str] = []  # the columns of classes that are text because 1.1 is not 1.10
         self.number_texts: list[str] = []  # as in a `Source`
         self.json_texts: list[str] = []
-        self._opened: dict[int, Reader] = {}  # for reading many stretches
+        self._opened: dict[
+            Any, Reader
+        ] = {}  # for reading many stretches of one version of a file, in blocks of one size
         others = len(self.paths) - 1
         self.name = file_name(self.paths[0]) + (f" and {others} more file{'s' * (others > 1)}" if others else "")
         self._names_repeat = len(set(map(file_name, self.paths))) < len(set(self.paths))
@@ -96,12 +99,13 @@ class FileSource:
     ) -> Generator[tuple[pa.Table, Block], None, None]:
         "The rows of `paths[index]` between two positions, about `size` bytes at a time, each table with its block."
         bad_rows, name = self._bad_rows(skipped), self._file(index).name
-        if (reader := self._opened.get(index) if start else None) is None:
+        key = index, size, *file_stamp(self.paths[index])
+        if (reader := self._opened.get(key) if start else None) is None:
             reader = self._reader(index, size)
             self._check_header(reader, name)
             self._check_classes(reader, name)
         if start or stop:
-            self._opened = dict([*self._opened.items()][-255:]) | {index: reader}
+            self._opened = dict([*self._opened.items()][-255:]) | {key: reader}
         with closing(self._blocks(reader, self.schema.names, bad_rows, start, stop)) as blocks:
             yield from ((self._convert(block, name, bad_rows), block) for block in blocks)
 

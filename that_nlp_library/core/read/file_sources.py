@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, pairwise, zip_longest
+from functools import cached_property
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,8 +23,7 @@ from datasets import Features, Value
 from ..base.columns import WantedColumns
 from ..base.opened_files import file_stamp
 from ..base.row_names import RowNames
-from ..base.tables import bounded, rechunk
-from ..base.workers import ordered_map
+from ..base.tables import between, bounded, rechunk
 from that_nlp_library.core.read.file_paths import (
     Paths,
     compression_of,
@@ -38,8 +37,9 @@ from .file_source import FileSource
 from .input_file import InputFile
 from .memory_sources import features_of
 from .read_options import ReadError, ReadOptions
-from .source import SMALL_STRETCH, Input, SlicedSource, Source, Stretch
+from .source import SMALL_STRETCH, Input, SlicedSource, Source
 from .split_names import by_split, split_named
+from .stretch import Stretch
 from .web_file import without_secrets
 
 # %% ../../../nbs/core/read/file_sources.ipynb #261eae53
@@ -65,7 +65,6 @@ class Files(Source):
         )
         self.json_texts = reader.json_texts
         self.features = features_of(reader.schema, self.name)
-        self._counted: tuple[Any, list[Stretch]] | None = None
 
     def tables(self, skipped: Counter[str] | None = None, promptly: bool = False) -> Iterator[pa.Table]:
         return self.tables_from((0, 0), Counter() if skipped is None else skipped, promptly)
@@ -79,51 +78,62 @@ class Files(Source):
                 yield table
 
     def read(self, stretch: Stretch, skipped: Counter[str]) -> Iterator[pa.Table]:
-        blocks = self.reader.blocks(
-            stretch.file, skipped, stretch.start, stretch.stop, 2 * SMALL_STRETCH * bool(stretch.rows)
-        )
-        return (table for table, _ in blocks if len(table))
+        is_small = stretch.rows is not None and (stretch.size <= 2 * SMALL_STRETCH or stretch.ends_by_count)
+        block_bytes = 2 * SMALL_STRETCH if is_small else 0
+        if not stretch.ends_by_count:
+            blocks = self.reader.blocks(stretch.file, skipped, stretch.start, stretch.stop, block_bytes)
+            return (table for table, _ in blocks if len(table))
+        skipped.update(stretch.skipped)
+        blocks = self.reader.blocks(stretch.file, Counter(), stretch.start, None, block_bytes)
+        return between((table for table, _ in blocks), 0, stretch.rows)
 
-    def guessed_stretches(self, size: int) -> list[Stretch]:
+    def stretches(self, size: int) -> list[Stretch]:
         stretches = []
-        for index, path in enumerate(() if any(map(is_url, self.paths)) else self.paths):
+        for index, path in enumerate(self.paths):
+            if is_url(path):
+                stretches.append(Stretch(index))
+                continue
             stored = stored_size(path) * (8 if compression_of(path) else 1)
             cuts = self.reader.cuts(index, size)  # it also gives the file's warning here, and not in a worker
-            if stored > 16 * size * (len(cuts) + 1):  # a worker would hold too much of it at once
-                return []
-            stretches += [
-                Stretch(index, a or 0, b, size=stored // (len(cuts) + 1)) for a, b in pairwise([0, *cuts, None])
-            ]
+            for start, stop in pairwise([0, *cuts, None]):
+                stretches.append(Stretch(index, start or 0, stop, stored // (len(cuts) + 1)))
         return stretches
 
-    def _count(self, step: int, part: Stretch) -> list[Stretch]:
-        stretches, start, rows, size = [], part.start, 0, 0
-        for table, block in self.reader.blocks(part.file, Counter(), part.start, part.stop, step):
-            rows, size = rows + len(table), size + table.nbytes
-            if block.end and rows:
-                stretches.append(Stretch(part.file, start, block.end, 0, rows, size))
-                start, rows, size = block.end, 0, 0
-        return stretches + ([Stretch(part.file, start, part.stop, 0, rows, size)] if rows else [])
-
-    def _count_all(self, num_proc: int | None) -> list[list[Stretch]]:
-        count = partial(self._count, min(SMALL_STRETCH, max(estimated_size(self.paths) // 160, 2**12)))
-        with suppress(ValueError):  # a guessed cut may fall inside a row
-            if (guessed := self.guessed_stretches(8 << 20)) and self.reader.options.on_bad_rows == "error":
-                return list(ordered_map(count, guessed, num_proc))
-        return list(ordered_map(count, [Stretch(file, 0, None) for file in range(self.units)], num_proc))
-
-    def counted_stretches(self, num_proc: int | None = 1) -> list[Stretch]:
-        only = InputFile(self.paths[0], self.reader.options)
-        if self.units == 1 and not only.can_seek and (only.options.format or format_of(only.path)) != "parquet":
+    def to_subdivide(self) -> list[Stretch]:
+        first = InputFile(self.paths[0], self.reader.options)
+        if self.units == 1 and not first.can_seek and (first.options.format or format_of(first.path)) != "parquet":
             return []
-        if self._counted is None or self._counted[0] != self.stamp():
-            stamp, stretches, row = self.stamp(), [], 0
-            self.names.extents.clear()
-            for stretch in chain.from_iterable(self._count_all(num_proc)):
-                stretches.append(stretch._replace(first_row=row))
-                self.names.seen(stretch.file, row, row := row + stretch.rows)
-            self._counted = stamp, stretches
-        return self._counted[1]
+        # A stream's order follows from these bounds and sizes, so loader states depend on them.
+        stretches = self.stretches(8 << 20)
+        if self.reader.options.on_bad_rows == "skip" or any(stretch.size > 128 << 20 for stretch in stretches):
+            return [Stretch(file) for file in range(self.units)]
+        return stretches
+
+    def subdivided(self, stretch: Stretch) -> list[Stretch]:
+        # To know that a quote is never closed, the reader must look past the row. So it must not be stopped there.
+        by_count = self.reader.options.on_bad_rows == "skip"
+        skipped: Counter[str] = Counter()
+        small: list[Stretch] = []
+        start, rows, size = stretch.start, 0, 0
+
+        def close(stop: int | None) -> None:
+            small.append(Stretch(stretch.file, start, stop, size, rows=rows, ends_by_count=by_count))
+
+        for table, block in self.reader.blocks(stretch.file, skipped, stretch.start, stretch.stop, self._small_bytes):
+            rows += len(table)
+            size += table.nbytes
+            if block.end and rows:
+                close(block.end)
+                start, rows, size = block.end, 0, 0
+        if rows:
+            close(stretch.stop)
+        if small:
+            small[0].skipped.update(skipped)
+        return small
+
+    @cached_property
+    def _small_bytes(self) -> int:
+        return min(SMALL_STRETCH, max(estimated_size(self.paths) // 160, 2**12))
 
     def describe(self, row: int) -> str:
         (file, left), place = self.names.locate(row), ""

@@ -87,7 +87,7 @@ def _traced(
     with stage.naming(row):
         task, batch = stage.task, stage.task.begin(row)
         steps = [[name, *("\n".join(texts) for texts in batch.columns)] for name in stage.trace(batch)]
-        made = task.finish(batch, stage.encoder, (tally := Tally()).of(""))
+        made = task.finish(batch, stage.encoder, (tally := Tally()).of(stage.split))
     result = Explanation(title, notes, pd.DataFrame(steps, columns=["step", *text_names(len(batch.columns))]))
     windows, known = pa.table(made.columns).to_pylist(), stored.to_pylist()[0] if stored else {}
     compared = [name for name in (*task.inputs, "input_ids") if name in known and name in made.columns]
@@ -107,7 +107,7 @@ def _traced(
             name: list(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True)) for name, ids in others
         }
         result.length, result.unknown_id = (
-            next(iter(tally.histograms["", LENGTHS])),
+            next(iter(tally.histograms[stage.split, LENGTHS])),
             getattr(tokenizer, "unk_token_id", None),
         )
         result.cut = max(result.length - len(result.input_ids), 0) * (len(windows) == 1)

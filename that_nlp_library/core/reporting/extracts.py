@@ -14,10 +14,9 @@ import pyarrow as pa
 from ..base.columns import COPY, ROW
 from ..base.randomness import Keys, derive
 from ..base.tables import BLOCK_ROWS, rechunk
-from ..plan.plan import Plan
 from ..select.copy_rules import label_hashes
-from ..select.rules import Choice
-from ..select.screen import TEXT_HASH
+from ..select.rules import Allotment
+from ..select.screen import COPY_HASH, Screen
 from ..select.split import hash_texts
 from ..tasks.heads import label_column
 from ..tasks.task import Task
@@ -40,10 +39,11 @@ def text_names(count: int) -> list[str]:
     return ["text", "text_pair", *(f"text_{number}" for number in range(3, count + 1))][:count]
 
 
-def known_hashes(plan: Plan, choice: Choice, split: str) -> Keys | None:
+def known_hashes(screen: Screen, rows: Allotment, split: str) -> Keys | None:
     "The hashes of the raw texts, if the split has made them."
-    is_same = plan.spec.compare == "raw" and type(plan.task).identity is Task.identity
-    return choice.column(TEXT_HASH, split) if is_same and TEXT_HASH in choice.table.column_names else None
+    if screen.compares_cleaned or COPY_HASH not in rows.table.column_names:
+        return None
+    return rows.column(COPY_HASH, split)
 
 
 def extract(task: Task, selected: pa.Table, sampled: float = 1, hashes: Keys | None = None) -> Extract:

@@ -46,7 +46,7 @@ class Repeats(NamedTuple):
 def _label_name(head: Head, value: Any) -> Any:
     if head.regression:
         return value
-    return tuple(head.classes[index] for index in sorted(value)) if head.multi else head.classes[value]
+    return tuple(head.classes[index] for index in sorted(set(value) - {None})) if head.multi else head.classes[value]
 
 
 def _disagreements(task: Task, rows: list[dict[str, Any]]) -> Iterator[tuple[str, dict[Any, int]]]:

@@ -19,15 +19,17 @@ from ..base.columns import ROW
 from ..base.tables import rechunk
 from ..base.tally import LENGTHS, Tally
 from ..base.workers import Pace
-from ..batches.ordering import spread_pieces
+from ..batches.shuffle_windows import spread_windows
 from ..batches.stream_feed import StreamFeed
 from ..plan.plan import Plan
 from ..plan.spec import Spec
 from ..process.run import Run
 from ..process.text_stage import TextStage
-from ..read.pieces import Piece
 from ..read.sources import SPLITS
+from ..read.stretch import Stretch
 from .extracts import Extract, extract
+from ..select.executors import Pool
+from ..select.runner import small_stretches
 from ..select.selection import Selection, rows_of
 
 # %% ../../../nbs/core/reporting/report_rows.ipynb #9ede8e36
@@ -78,27 +80,28 @@ def cover_run(plan: Plan, run: Run, pace: Pace, max_rows: int | None) -> Coverag
     return covered
 
 # %% ../../../nbs/core/reporting/report_rows.ipynb #f25965c2
-def cover_extracts(plan: Plan, tally: Tally, pieces: list[dict[str, Extract]], sampled: float) -> Coverage:
-    "All rows, from the extracts of each piece."
+def cover_extracts(plan: Plan, tally: Tally, extracts: list[dict[str, Extract]], sampled: float) -> Coverage:
+    "All rows, from the extracts of each stretch."
     covered = Coverage(plan, tally, tally, notes=["This report covers all rows."], sampled=sampled)
     for split in SPLITS:
-        if found := [piece[split] for piece in pieces if split in piece]:
+        if found := [by_split[split] for by_split in extracts if split in by_split]:
             parts = (pa.concat_tables(tables, promote_options="default") for tables in zip(*found, strict=True))
             covered.extracts[split] = Extract(*parts)
             covered.rows[split] = len(covered.extracts[split].keys)
     return covered
 
 # %% ../../../nbs/core/reporting/report_rows.ipynb #d675600e
-def _some_pieces(
+def _some_stretches(
     selection: Selection, origin: str, feed: StreamFeed | None, pace: Pace, max_rows: int | None
-) -> tuple[Iterable[Piece], int]:
-    "The pieces to cover and, if they are a sample, how many rows it is of."
-    source = selection.sources[origin]
-    can_spread = max_rows is None and source.parts == [source] and not (feed and feed.limit)
-    stretches = source.counted_stretches(pace.num_proc) if can_spread else []
-    if len(stretches) > 1 and (total := sum(stretch.rows for stretch in stretches)) > STREAM_ROWS:
-        return islice(spread_pieces(source, stretches, Piece(origin, 0, []), selection.spec.seed, 0, 0), 1), total
-    return selection.pieces(origin, promptly=bool(feed and feed.promptly), stop=max_rows or STREAM_ROWS), 0
+) -> tuple[list[Iterable[Stretch]], int]:
+    "The stretches to cover of each part of a source and, if they are a sample, how many rows it is of."
+    cuttings = selection.cuttings[origin]
+    can_spread = max_rows is None and len(cuttings) == 1 and not (feed and feed.stream.limit)
+    stretches = small_stretches(cuttings[0], Pool(pace)) if can_spread else []
+    if len(stretches) > 1 and (total := sum(stretch.rows or 0 for stretch in stretches)) > STREAM_ROWS:
+        return [islice(spread_windows(cuttings[0], stretches, selection.spec.seed, 0), 1)], total
+    promptly = bool(feed and feed.stream.promptly)
+    return [cutting.in_order(stop=max_rows or STREAM_ROWS, promptly=promptly) for cutting in cuttings], 0
 
 
 def cover_stream(
@@ -107,13 +110,17 @@ def cover_stream(
     "The first `max_rows` of each source, or a sample. Without `feeds`, the text steps are not run."
     covered = Coverage(plan, tally := Tally(), tally)
     for origin, source in selection.sources.items():
-        pieces, total = _some_pieces(selection, origin, feeds.get(origin), pace, max_rows)
+        parts, total = _some_stretches(selection, origin, feeds.get(origin), pace, max_rows)
         splits = selection.splits_of(origin)
-        choices = [selection.choose(kept, splits, tally) for kept in selection.screened(pieces, tally)]
+        allotted = [
+            selection.select(origin, part, stretch, splits, tally)
+            for part, stretches in enumerate(parts)
+            for stretch in stretches
+        ]
         for split in splits:
-            tables = [rows_of(choice, split) for choice in choices]
+            tables = [rows_of(rows, split) for rows in allotted if rows]
             rows = pa.concat_tables(tables, promote_options="default") if tables else ()
-            if len(rows) and split in feeds and (limit := feeds[split].limit):
+            if len(rows) and split in feeds and (limit := feeds[split].stream.limit):
                 tally.record(split, "trn_size", len(rows), min(len(rows), limit), "beyond trn_size")
                 rows = rows[:limit]
             covered.rows[split] = len(rows)

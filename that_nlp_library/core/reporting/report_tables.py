@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from that_nlp_library.core.base.tally import (
+    EARLY,
     ENGINE,
     EXAMPLES,
     LENGTHS,
@@ -36,12 +37,14 @@ def step_table(tally: Tally) -> pd.DataFrame:
     split_at = names.index("split") if "split" in names else None
     rows: list[list[Any]] = []
     for place, ((split, step), count) in enumerate(tally.steps.items()):
+        if step.endswith(EARLY) and (split, step.removesuffix(EARLY)) in tally.steps:
+            continue  # its time goes to that row
+        early = tally.steps.get((split, step + EARLY))
+        seconds = count.seconds + (early.seconds if early else 0)
         if split == "train" and split_at is not None and (place < split_at or step.startswith("read")):
             split = "all"
         dropped = count.rows_in - count.rows_out if count.reason else 0
-        rows.append(
-            [split, step, count.rows_in, count.rows_out, dropped, count.reason if dropped else "", count.seconds]
-        )
+        rows.append([split, step, count.rows_in, count.rows_out, dropped, count.reason if dropped else "", seconds])
     rows.sort(key=lambda row: (["all", "train", "validation", "test"].index(row[0]), not row[1].startswith("read")))
     table = pd.DataFrame(rows, columns=["split", "step", "rows_in", "rows_out", "dropped", "reason", "seconds"])
     return table.assign(time_share=table["seconds"] / (table["seconds"].sum() or 1))

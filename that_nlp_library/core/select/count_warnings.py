@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..base.columns import some
-from ..base.errors import DataWarning
+from ..base.errors import DataWarning, SpeedWarning, ThatNlpWarning
 from ..base.tally import Tally
-from .copy_rules import TEST_LEAKS
 from .screen import AFTER_FILTERS, BEFORE_FILTERS, NO_TIME
 from ..tasks.candidates import NO_LABEL, NO_TEXT
-from ..tasks.class_checks import looks_missing
+from ..tasks.class_names import missing_markers
+from ..tasks.classification import DENSE_LABELS
 from ..tasks.task import Task
 from ..tokens.private_tokenizer import ENGINE_FAILED
 
@@ -26,7 +26,8 @@ def _lost_classes(task: Task, tally: Tally) -> Iterator[tuple[str, str]]:
         before, after = (
             tally.histograms.get(("train", when + spec.name), Counter()) for when in (BEFORE_FILTERS, AFTER_FILTERS)
         )
-        lost = [name for name in before if name is not None and name not in after and not looks_missing(name)]
+        markers = [None, *missing_markers(list(before))]
+        lost = [name for name in before if name not in after and name not in markers]
         if spec.transform:  # its values are not the classes, but `bool` still drops the zeros
             lost = [name for name in lost if not name or len(head.classes) == 1]
         elif spec.classes:
@@ -44,24 +45,24 @@ def _lost_classes(task: Task, tally: Tally) -> Iterator[tuple[str, str]]:
             )
 
 
-def count_warnings(task: Task, tally: Tally) -> dict[str, str]:
+def count_warnings(task: Task, tally: Tally) -> dict[str, ThatNlpWarning]:
     "The warnings by subject: rows that no filter removed but that could not be used, and what the task noted."
-    found = {f"classes of {name}": message for name, message in _lost_classes(task, tally)}
+    found: dict[str, ThatNlpWarning] = {}
+    for name, message in _lost_classes(task, tally):
+        found[f"classes of {name}"] = DataWarning(message)
     counts = {reason: count for reason, count in tally.dropped().items() if reason in (NO_TEXT, NO_LABEL, NO_TIME)}
     if counts:
         details = " and ".join(f"{count} with {reason}" for reason, count in counts.items())
-        found["dropped"] = (
+        found["dropped"] = DataWarning(
             f"Dropped {sum(counts.values())} rows: {details}. A filter in filter_dict drops them without this warning."
         )
-    advice = {TEST_LEAKS: "They flatter the test score; check_test_leak=True drops them.", **task.advice}
     for what, count in (tally.noted() | tally.dropped()).items():
         if ENGINE_FAILED in what:
-            found[what] = f"The texts were {what}. The ids are the same."
-        elif what in advice:
-            found[what] = (
-                f"{'Rows dropped with ' + what if what in tally.dropped() else what[0].upper() + what[1:]}: "
-                f"{count:,}. {advice[what]}"
-            )
+            found[what] = SpeedWarning(f"The texts were {what}. The ids are the same.")
+        elif what in task.advice:
+            subject = f"Rows dropped with {what}" if what in tally.dropped() else what[0].upper() + what[1:]
+            kind = SpeedWarning if what == DENSE_LABELS else DataWarning
+            found[what] = kind(f"{subject}: {count:,}. {task.advice[what]}")
     return found
 
 
@@ -72,4 +73,4 @@ def warn_of_counts(task: Task, tally: Tally, said: set[str] | None = None) -> No
     for subject, message in count_warnings(task, tally).items():
         if subject not in said:
             said.add(subject)
-            warnings.warn(message, DataWarning, stacklevel=2)
+            warnings.warn(message, stacklevel=2)

@@ -26,7 +26,7 @@ def _described(value: Any) -> Any:
 
 
 def identity(plan: Plan, split: str, data: str) -> str:
-    "The identity in a loader state of format 2. `data` is a hash of the rows."
+    "The identity in a loader state of format 2 or 3. `data` is a hash of the rows."
     tokens = plan.encoder and plan.encoder.identity
     return fingerprint(_described((plan.spec, split, tokens, data)), loose=True)
 

@@ -28,7 +28,7 @@ from .spec_json import CodeFiles, spec_from_json, spec_of_format_1, spec_to_json
 from ..tasks.heads import Head, tidy
 
 # %% ../../../nbs/core/storage/saving.ipynb #68f1bda7
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "controller.json"
 _PARTS = re.compile(r"parts-[0-9a-f]{12}")
 
@@ -124,17 +124,20 @@ def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
         declared = spec_of_format_1(manifest["spec"]) if manifest["format"] == 1 else manifest["spec"]
         spec = spec_from_json({name: value for name, value in declared.items() if data or name not in TRAIN_ONLY}, code)
         heads, options, settings = (
-            tuple(Head(**head) for head in manifest["heads"]),
+            tuple(Head.from_json(head) for head in manifest["heads"]),
             manifest["token_options"],
             manifest["settings"],
         )
         has_data, stream, entry = manifest["data"], manifest["stream"], manifest["tokenizer"]
+        if stream and manifest["format"] < 3:  # its files keep the reading that they had
+            settings["read_options"] |= {"lenient": True}
     except (LookupError, TypeError, FileNotFoundError) as error:
         raise InputError(f"{folder} is damaged or incomplete ({error!r}). Copy or save it again.") from error
     if entry:
         if options.get("stride") is None:  # stored options are final, so no default may fill them in
             options["stride"] = False
         encoder = encoder_for(spec, read_tokenizer(entry, code), **{"lossless_packs": False, "date": None} | options)
+        encoder.repeats_texts = manifest["format"] < 3
     saved = Saved(Plan(spec, heads, encoder), settings)
     if data:
         saved.run, saved.stream = read_run(code.parts / "data", validate=True) if has_data else None, stream

@@ -27,6 +27,9 @@ class HeadSpec:
     sep: str | None = None  # between the classes in a cell
     flags: tuple[str, ...] = ()  # the columns of 0 and 1 that it is made from
     sparse: bool = False
+    assumed: bool = False  # whether no `sup_types` says that it holds classes
+    empty: str = "missing"  # what an empty cell is, among cells of several classes: "missing", "none" or an "error"
+    missing: tuple[str, ...] = ()  # the values that stand for no label
 
     @property
     def columns(self) -> list[str]:
@@ -83,7 +86,7 @@ def make_head_specs(
             )
         return (HeadSpec("label", classes=names, multilabel=True, flags=names, sparse=bool(sparse)),)
     kinds = kinds * len(names) if len(kinds) == 1 else kinds
-    if len(kinds) != len(names) or not set(kinds) <= _KINDS:
+    if len(kinds) != len(names) or not set(kinds) <= {*_KINDS, None}:
         raise InputError(
             f"sup_types must be 'classification', 'multilabel' or 'regression', or a list of those for {list(names)}, "
             f"not {sup_types!r}.",
@@ -114,5 +117,5 @@ def make_head_specs(
             (),
             bool(sparse),
         )
-        for name, kind, multi in zip(names, kinds, map("multilabel".__eq__, kinds), strict=True)
+        for name, kind, multi in zip(names, kinds, (kind == "multilabel" for kind in kinds), strict=True)
     )

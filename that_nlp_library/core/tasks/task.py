@@ -7,7 +7,6 @@ __all__ = ['IGNORED', 'HIDDEN', 'UNSEEN_CLASS', 'TASKS', 'TextBatch', 'skips_bad
            'in_first_windows', 'Finished', 'BatchFormat', 'is_hidden', 'Task']
 
 # %% ../../../nbs/core/tasks/task.ipynb #50c94e27
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ from numpy.typing import NDArray
 
 from ..base.arguments import is_collection, listed
 from ..base.columns import COPY, ROW, WantedColumns
-from ..base.errors import DataWarning, InputError, InputTypeError
+from ..base.errors import InputError, InputTypeError
 from ..base.randomness import Keys, derive
 from ..base.tables import strings_of
 from ..base.tally import SplitCounts
@@ -45,6 +44,11 @@ class TextBatch:
         self.table, self.columns = table, columns
         self._unchanged: tuple[Any, list[Any]] = None, []
         self.owners = owners  # the row of each text, ascending, unless every row has exactly one in each column
+
+    @property
+    def is_plain(self) -> bool:
+        "Whether only the outcome of the steps matters, and not what each of them changed."
+        return type(self) is TextBatch and self.owners is None
 
     def arrays(self) -> list[Any]:
         "The texts as Arrow columns."
@@ -99,12 +103,11 @@ def taken(columns: dict[str, Any], rows: NDArray[Any] | None) -> dict[str, Any]:
     return columns if rows is None else {name: column.take(rows) for name, column in columns.items()}
 
 
-def in_first_windows(columns: dict[str, Any], rows: NDArray[Any] | None) -> dict[str, Any]:
+def in_first_windows(columns: dict[str, Any], rows: NDArray[Any] | None, encoder: Encoder) -> dict[str, Any]:
     "Like `taken`, for columns that grow with a row's length: only its first window has them, and the others null."
-    if rows is None:
-        return columns
-    firsts = pa.array(rows, mask=np.diff(rows, prepend=-1) == 0)
-    return {name: column.take(firsts) for name, column in columns.items()}
+    if rows is None or encoder.repeats_texts:
+        return taken(columns, rows)
+    return taken(columns, pa.array(rows, mask=np.diff(rows, prepend=-1) == 0))
 
 
 class Finished(NamedTuple):
@@ -156,7 +159,7 @@ class Task(ABC):
     )  # whether metadata or a step changes texts
 
     advice: ClassVar[Mapping[str, str]] = {
-        UNSEEN_CLASS: "Their rows count as unlabelled.",
+        UNSEEN_CLASS: "They have no id and no loss, since the model has no output for them.",
         CUT_TO_PACK: "A pack takes no longer one: raise max_length.",
         BEYOND_THE_MODEL: "They exceed the tokenizer's model_max_length, or 512 if it states none. Pass the max_length "
         "that the model takes, or max_length=-1 if it takes any.",
@@ -237,8 +240,12 @@ class Task(ABC):
         return tuple(Head.declared(spec, source.features.get(spec.name)) for spec in self.head_specs)
 
     def close_head(self, index: int, head: Head, declared: bool, rows: int, where: Callable[[Any], str]) -> None:
-        "Fix the classes of a head, and note its `doubts`."
+        "Fix the classes of a head, and refuse those that have a second reading."
         head.close()
+
+    def check_labels(self, head: Head, labels: Sequence[Any], where: Callable[[Any], str]) -> None:
+        "Refuse those of the `labels` found in any split that have a second reading."
+        return
 
     def single_label(self) -> Head | None:
         "The head, if each row has one class and no other label."
@@ -261,11 +268,6 @@ class Task(ABC):
         return [
             selected[name] for name in map(label_column, range(len(self.head_specs))) if name in selected.column_names
         ]
-
-    def warn(self) -> None:
-        "Warn of what looks wrong about the classes that were found."
-        for doubt in (doubt for head in self.heads for doubt in head.doubts):
-            warnings.warn(doubt, DataWarning, stacklevel=2)
 
     def check_counts(self, noted: Mapping[str, int]) -> None:
         "Raise if the counts of a pass over the rows show that they are unfit for training."
@@ -307,6 +309,7 @@ class Task(ABC):
     def without_heads(self, arguments: Mapping[str, Any], *allowed: str) -> None:
         "Refuse a controller's arguments about labels, but for those `allowed`."
         names = "label_names sup_types class_names_predefined label_tfm_dict label_sep sparse_labels partial_labels"
+        names += " empty_labels"
         for name in (
             name for name in names.split() if listed(arguments.get(name)) not in ((), (False,)) and name not in allowed
         ):
