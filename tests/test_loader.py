@@ -499,6 +499,18 @@ def test_a_stream_can_be_changed_like_any_other(streaming, change):
     assert sorted(numbers(DataLoader(stream, 8, num_workers=2, collate_fn=streaming.collator))) == sorted(expected)
 
 
+def test_set_epoch_reaches_a_changed_stream_but_not_one_that_was_cut(small):
+    def epoch(stream, number, **options):
+        stream.set_epoch(number)
+        return ids(DataLoader(stream, 1, collate_fn=tdc.collator, **options))
+
+    tdc = prepared(TextDataControllerStreaming, small)
+    taken, mapped = tdc.main_ddict["train"].take(9), tdc.main_ddict["train"].map(lambda row: row)
+    assert epoch(taken, 2) == epoch(taken, 0)
+    for number in range(2):
+        assert sorted(epoch(mapped, number, num_workers=2)) == sorted(ids(at_epoch(tdc.dataloader(), number)))
+
+
 @pytest.mark.parametrize("num_workers", [0, 2, 3])
 def test_a_stream_can_be_split_by_node(small, num_workers):
     tdc = prepared(TextDataControllerStreaming, small)

@@ -196,6 +196,9 @@ def test_weights_that_cannot_work_are_refused(tiny, trainer_for):
         trainer_for(options={"class_weights": True}, size=1, accumulated=1).train()
     with pytest.raises(ValueError, match="head with classes"):
         trainer_for("regression", options={"class_weights": True})
+    tdc = declared(tiny, "classes", cols_to_keep="trust")
+    with pytest.raises(ValueError, match="batches lack 'trust'"):
+        trainer_for(tdc=tdc, options={"sample_weights": "trust", "data_collator": tdc.collator}).train()
     for column, value in {"some_stars": "nan", "reply": "'.*'"}.items():
         with pytest.raises(ValueError, match=f"'{column}' holds {value}"):
             trainer_for(tdc=declared(tiny, "classes", cols_to_keep=column), options={"sample_weights": column}).train()
@@ -369,6 +372,24 @@ def test_a_checkpoint_in_the_middle_of_a_step_loses_no_batch(trainer_for, tmp_pa
     stopped.train()
     signal.signal(signal.SIGTERM, handler)
     assert json.loads((tmp_path / "checkpoint-2" / "loader_state.json").read_text())["seen"] == 8
+
+
+@pytest.mark.parametrize(("length", "last_step"), [({"num_train_epochs": 4}, 3 + 7), ({"max_steps": 5}, 5)])
+def test_a_resume_with_smaller_steps_runs_to_the_end_of_its_schedule(trainer_for, tmp_path, length, last_step):
+    trainer_for(size=14, accumulated=1, save_strategy="steps", save_steps=3, logging_steps=1, **length).train()
+    resumed = trainer_for(size=2, accumulated=1, logging_steps=1, **length)
+    assert resumed.train(str(tmp_path / "checkpoint-3")).global_step == last_step
+    rates = [entry["learning_rate"] for entry in resumed.state.log_history if "learning_rate" in entry]
+    assert rates[-1] == pytest.approx(0.1 / last_step)
+
+
+def test_a_controller_without_data_predicts(trainer_for, tmp_path):
+    trainer = trainer_for()
+    trainer.save_model()
+    served = TextDataController.load(tmp_path)
+    opened = TextTrainer(model_for(served, tmp_path), trainer.args, controller=served)
+    test = served.prepare_test_dataset_from_raws(["soft", "warm and thin"])
+    assert opened.predict(test).predictions.tolist() == trainer.predict(test).predictions.tolist()
 
 
 def test_ignore_data_skip_keeps_to_the_schedule(trainer_for, tmp_path):

@@ -51,7 +51,8 @@ def _load_forgotten_states(loop: Any) -> None:
 
 
 def _count_batches_again(loop: Any, loader: Any) -> None:
-    trainer, combined = loop.trainer, loop._combined_loader
+    trainer = loop.trainer
+    combined = loop._combined_loader
     if loop._data_fetcher.length is None:
         return
     limit = trainer.limit_train_batches

@@ -57,7 +57,8 @@ class _Passes(Preparable, DataLoader[Any]):
 
     def __init__(self, batches: Batches, group_by_length: bool, **options: Any) -> None:
         _check_options(batches, options)
-        feed, deal = batches.feed, batches.deal
+        feed = batches.feed
+        deal = batches.deal
         if options.get("num_workers"):
             batches.start.share_memory_()
         # With a generator of its own, starting an epoch does not draw from torch's global one.
@@ -109,7 +110,8 @@ class _Passes(Preparable, DataLoader[Any]):
             del steps
 
     def _read(self, this: _Pass, ahead: int) -> Iterator[Any]:
-        deal, outer = self._batches.deal, self._under_way
+        deal = self._batches.deal
+        outer = self._under_way
         if outer is None:
             self._current = self._under_way = this
         try:
@@ -176,7 +178,8 @@ class TextDataLoader(_Passes):
     @property
     def progress(self) -> tuple[int, int | None]:
         "The steps of this epoch that are done, and those that are left if that is known."
-        deal, seen = self._batches.deal, self._current.place.seen
+        deal = self._batches.deal
+        seen = self._current.place.seen
         size = self._batches.feed.size(self.epoch)
         return -(-seen // deal.step_rows), size and deal.batch_count(max(size - seen, 0))
 

@@ -37,8 +37,13 @@ class _Rows(_BaseExamplesIterable):
 
     def __init__(self, feed: StreamFeed, features: Features, verbose: bool, index: int = 0, count: int = 1) -> None:
         super().__init__()
-        self.epoch, self._offered = 0, None
-        self.feed, self._features, self.verbose, self.index, self.count = feed, features, verbose, index, count
+        self.feed = feed
+        self._features = features
+        self.verbose = verbose
+        self.index = index
+        self.count = count
+        self.epoch = 0
+        self._offered = None  # the seed that `shuffle_data_sources` was last given
 
     @property
     def features(self) -> Features:
@@ -54,8 +59,9 @@ class _Rows(_BaseExamplesIterable):
         return shard
 
     def shift_rngs(self, value: int) -> "_Rows":
-        # It also gets a worker's number. The epoch is the value that `shuffle_data_sources` was just seeded with.
-        self.epoch, self._offered = value if value == self._offered else self.epoch, None
+        if value == self._offered:
+            self.epoch = value
+        self._offered = None
         return self
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "_Rows":

@@ -16,6 +16,7 @@ from transformers import Trainer
 
 from ..base.errors import InputError
 from ..tasks.task import IGNORED
+from .kept_columns import signature_of
 from .targets import Goal
 
 # %% ../../../nbs/core/training/generating.ipynb #a451b942
@@ -69,6 +70,20 @@ def generate_options(args: Any, given: dict[str, Any], is_causal: bool) -> dict[
         options.setdefault("max_new_tokens", options.pop("max_length"))
     return options
 
+
+_DEFAULT_NEW_TOKENS = 20  # that of `generate`
+
+
+def _widest(options: dict[str, Any], config: Any, is_causal: bool) -> int:
+    "The most ids that `generate` can write for a row. An encoder-decoder's start token is one of them."
+    config = options.get("generation_config", config)
+    new_tokens = options.get("max_new_tokens", config.max_new_tokens)
+    length = options.get("max_length", config.max_length)
+    if length and not new_tokens:
+        return length
+    new_tokens = new_tokens or _DEFAULT_NEW_TOKENS
+    return new_tokens if is_causal else new_tokens + 1
+
 # %% ../../../nbs/core/training/generating.ipynb #b1cef048
 class Generating(Trainer):
     "With `predict_with_generate`, the predictions are the ids that the model writes."
@@ -101,17 +116,18 @@ class Generating(Trainer):
         is_causal = self._goal.needs.kind == "CausalLM"
         options = generate_options(self.args, self._generate_kwargs, is_causal)
         pad_id = self._goal.pad_id if self._goal.pad_id is not None else self.processing_class.eos_token_id
-        inputs = {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
+        inputs: dict[str, Any] = {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
         labels = batch.get("labels")
         if is_causal:
             inputs, labels = prompts_and_answers(batch, pad_id)
+        features = signature_of(self.model).names.intersection(self._goal.kept, batch) - {"labels"}
+        inputs |= {name: batch[name] for name in features}
         with FullyShardedDataParallel.summon_full_params(self.model):
             ids = self.model.generate(**inputs, **{"pad_token_id": pad_id} | options)
         ids = ids[:, inputs["input_ids"].shape[1] :] if is_causal else ids
         # Trainer would join batches of different widths with -100, which no tokenizer decodes.
-        limit = options.get("max_new_tokens", 0) + (0 if is_causal else 1)
-        width = max(limit, options.get("max_length", 0), ids.shape[1])
-        return torch.nn.functional.pad(ids, (0, width - ids.shape[1]), value=pad_id), labels
+        missing = _widest(options, self.model.generation_config, is_causal) - ids.shape[1]
+        return torch.nn.functional.pad(ids, (0, max(missing, 0)), value=pad_id), labels
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
         if not getattr(self.args, "predict_with_generate", False):

@@ -100,7 +100,7 @@ class OnLoaders(Trainer):
 
         state = self.accelerator.gradient_state
         rows = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
-        processes = self.accelerator.num_processes, processes_per_replica()
+        processes = (self.accelerator.num_processes, processes_per_replica())
         return recursively_apply(
             lambda part: _of_each_replica(part, *processes)[:rows], self.accelerator.gather(values)
         )
@@ -114,13 +114,32 @@ class InEpochs(OnLoaders):
     "Runs each epoch of the loader to its end, from where a checkpoint left it."
 
     _loader: TextDataLoader | None = None
+    _resumes = False
+    _scheduled_steps: int | None = None  # of a resumed run, which may have another number of processes
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._resumes = bool(resume_from_checkpoint)
+        self._scheduled_steps = None
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._loader = dataloader if isinstance(dataloader, TextDataLoader) else None
         epochs, *others = super().set_initial_training_values(args, dataloader)
-        if self._loader is not None and args.max_steps > 0:  # then that ends the run, however long epochs are
-            epochs = sys.maxsize if dataloader.dataset.feed.stage.regroups else epochs
+        is_uneven = self._loader is not None and (self._resumes or dataloader.dataset.feed.stage.regroups)
+        if is_uneven and args.max_steps > 0:
+            epochs = sys.maxsize  # max_steps ends the run, however long its epochs are
         return epochs, *others
+
+    def _last_step(self, epoch: int, left: int, steps_per_epoch: int) -> int | None:
+        "The step that ends a run of whole epochs, of which `epoch` has `left` batches to go."
+        args = self.args
+        if args.max_steps > 0 or not float(args.num_train_epochs).is_integer():
+            return None
+        to_come = steps_per_epoch * (int(args.num_train_epochs) - epoch - 1)
+        return self.state.global_step + math.ceil(left / args.gradient_accumulation_steps) + to_come
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        return super().create_scheduler(self._scheduled_steps or num_training_steps, optimizer)
 
     def _init_training_state(self, max_steps: int, steps: int, epochs: int, checkpoint: str | None, trial: Any) -> Any:
         counted = super()._init_training_state(max_steps, steps, epochs, checkpoint, trial)
@@ -129,6 +148,8 @@ class InEpochs(OnLoaders):
         self._loader.load_state_dict(read_loader_state(checkpoint))
         epoch = self._loader.epoch % EPOCHS_PER_SEED
         done, left = self._loader.progress
+        if left is not None and not self._loader.dataset.feed.stage.regroups:  # type: ignore[attr-defined]
+            self._scheduled_steps = self._last_step(epoch, left, steps)
         if left == 0:
             return epoch + 1, 0
         return epoch, done + -done % self.args.gradient_accumulation_steps
@@ -138,13 +159,12 @@ class InEpochs(OnLoaders):
 
     def _epoch_sizes(self, given: dict[str, Any], left: int) -> dict[str, int]:
         "The length of the epoch that starts. The run's last step is moved to match."
-        epoch, args = given["epoch"], self.args
-        accumulated = args.gradient_accumulation_steps
+        epoch = given["epoch"]
+        accumulated = self.args.gradient_accumulation_steps
         done = given["steps_trained_in_current_epoch"] if epoch == given["epochs_trained"] else 0
-        repeats_steps = args.ignore_data_skip and given["resume_from_checkpoint"] is not None
-        if args.max_steps < 0 and float(args.num_train_epochs).is_integer() and not repeats_steps:
-            to_come = given["num_update_steps_per_epoch"] * (int(args.num_train_epochs) - epoch - 1)
-            self.state.max_steps = self.state.global_step + math.ceil(left / accumulated) + to_come
+        last_step = self._last_step(epoch, left, given["num_update_steps_per_epoch"])
+        if last_step is not None and not (self._resumes and self.args.ignore_data_skip):
+            self.state.max_steps = last_step
         return {"steps_in_epoch": done + left, "num_update_steps_per_epoch": math.ceil((done + left) / accumulated)}
 
     def _run_epoch(self, **given: Any) -> None:

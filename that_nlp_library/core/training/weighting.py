@@ -45,14 +45,27 @@ class Objective:
     smoothing: float
     shifts: bool  # whether each position's logits are for the next token
 
+    def check_batch(self, batch: Mapping[str, Any]) -> None:
+        "Raise if a train batch lacks what the loss is made from, as a user's own collator or loader may cause."
+        if not any(key in batch for key in LABEL_KEYS):
+            raise InputError("class_weights, sample_weights and label_smoothing_factor need batches with labels.")
+        if self.weight_column is not None and self.weight_column not in batch:
+            raise InputError(
+                f"The batches lack {self.weight_column!r}, the column of sample_weights. Your own data_collator must "
+                "pass it on, and your own loader must keep it.",
+                "sample_weights",
+            )
+
     def terms(self, batch: Mapping[str, Any]) -> dict[str, Term]:
         "The terms of the loss, by name."
-        column, rows = self.weight_column, None
+        column = self.weight_column
+        rows = None
         if column is not None and column in batch:  # a test set may lack it
             rows = _checked_weights(batch[column], column)
         if self.goal.needs.kind == "QuestionAnswering":
             return {name: Term(SINGLE_LABEL, batch[name], None, rows) for name in _ANSWER_ENDS}
-        labels, targets = batch["labels"], self.goal.targets
+        labels = batch["labels"]
+        targets = self.goal.targets
         if not targets:
             return {"tokens": Term(SINGLE_LABEL, labels[:, 1:] if self.shifts else labels, None, rows)}
         terms = {}
@@ -124,8 +137,9 @@ class Weighting(OnLoaders):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
         self._step_weights = None
-        if self._objective is None or not batches or not any(key in batches[0] for key in LABEL_KEYS):
+        if self._objective is None or not batches:
             return batches, items
+        self._objective.check_batch(batches[0])
         weights = [torch.stack([term.weight() for term in self._objective.terms(one).values()]) for one in batches]
         self._step_weights = torch.stack(weights).mean(0).to(device)
         if self.args.average_tokens_across_devices:
