@@ -1,5 +1,6 @@
 """What each process of test_distributed.py does. The training loops are those of the tutorial, read from its cells."""
 
+import gc
 import json
 import os
 import socket
@@ -151,6 +152,7 @@ def weighted_step(folder, size, accumulated):
 def compare_with_trainer(rank, world_size, folder, pipe):
     """Sends how far our weights are from a plain Trainer's, a weighted step, and what is generated."""
     join(rank, world_size, folder)
+    gc.freeze()  # Trainer collects garbage as each run starts
     found = {task: tiny_training.difference_from_trainer(folder, task, folder / "out") for task in tiny_training.TASKS}
     tdc = tiny_training.declared(folder, "completion")
     args = tiny_training.arguments(folder / "out", predict_with_generate=True, per_device_eval_batch_size=2)

@@ -1,6 +1,7 @@
 """TextTrainer does what Trainer does, and model_for has a model for every declaration."""
 
 import dataclasses
+import gc
 import json
 import signal
 
@@ -41,7 +42,9 @@ def fresh_accelerate():
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory, roberta):
     write_checkpoints(folder := tmp_path_factory.mktemp("tiny"), roberta)
-    return folder
+    gc.freeze()  # Trainer collects garbage as each run starts, which takes longer than these runs
+    yield folder
+    gc.unfreeze()
 
 
 @pytest.fixture
