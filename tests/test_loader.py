@@ -596,6 +596,7 @@ def test_packed_blocks_are_the_tokenizers_ids_joined(kind, roberta, real_data):
     joined = [token for line in roberta(lines, verbose=False)["input_ids"] for token in line]
     tdc = kind(path, "text", filter_dict={"text": str.strip}, val_ratio=None, read_options={"format": "text"})
     tdc.process_and_tokenize(roberta, 128, shuffle_trn=False, pack=True)
+    joined += [roberta.pad_token_id] * (-len(joined) % 128)
     expected = [joined[start : start + 128] for start in range(0, len(joined) - 127, 128)]
     assert stored(tdc, column="input_ids") == expected
     assert ids(tdc.dataloader(shuffle=False)) == list(map(tuple, expected))

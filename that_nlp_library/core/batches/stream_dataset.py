@@ -83,7 +83,10 @@ class _Rows(_BaseExamplesIterable):
         own = between(_every_nth(order, self.index, self.count), state["rows"])
         with closing(self.feed.finished(self.feed.in_tasks(own), self.epoch)) as tables:
             for table in with_progress(tables, f"Streaming {self.feed.stage.split}", self.verbose):
+                spelled = [field.name for field in table.schema if isinstance(field.type, pa.JsonType)]
                 for row in table.to_pylist():
+                    for name in spelled:  # as a Dataset gives them
+                        row[name] = self._features[name].decode_example(row[name])
                     state["rows"] += 1
                     yield state["rows"], row
 
