@@ -124,9 +124,16 @@ class TableFeed(Feed):
         self.task_rows = min(pace.batch_size, max(BATCH_BYTES * len(table) // (size + 1), 1))
 
     def narrowed(self, columns: Collection[str]) -> "TableFeed":
-        return TableFeed(
-            self.stage, self.table.select([name for name in self.columns if name in columns]), self.selected, self.pace
-        )
+        return TableFeed(self.stage, self._only(columns), self.selected, self.pace)
+
+    def _only(self, columns: Collection[str]) -> pa.Table:
+        return self.table.select([name for name in self.columns if name in columns])
+
+    def lengths(self, epoch: int) -> NDArray[Any]:
+        "What the rows of `epoch` are grouped by."
+        if self.selected is None or self.stage_at(epoch).regroups:
+            return token_lengths(self._stored(epoch))
+        return raw_lengths(self.selected, self.stage.spec)
 
     def _is_fresh(self, epoch: int) -> bool:
         "Whether the rows of `epoch` must be finished anew."
@@ -174,8 +181,7 @@ class TableFeed(Feed):
         places = pa.table({"place": permutation(size, seed, _EPOCH_ORDER, epoch) if order.shuffle else np.arange(size)})
         if not order.group or self.stage.packs:
             return between([places], start)
-        by_tokens = self.selected is None or self.stage_at(epoch).regroups
-        lengths = token_lengths(self._stored(epoch)) if by_tokens else raw_lengths(self.selected, self.stage.spec)
+        lengths = self.lengths(epoch)
         return between(
             grouped_by_length([places], lambda window: lengths[window["place"].to_numpy()], order.group, seed, epoch),
             start,
