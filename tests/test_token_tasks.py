@@ -39,7 +39,7 @@ def longer(text):
 @pytest.mark.parametrize("file", ["wnut17_train.conll", "vi_vtb_train.conllu"])
 def test_tags_equal_those_from_word_ids(name, file, real_data, load_tokenizer):
     task, source = TokenTags(tags="upos" if "vtb" in file else "tags"), read_table(real_data / "tags" / file)
-    tdc, rows = train(real_data / "tags" / file, task, load_tokenizer(name), max_length=64)
+    tdc, rows = train(real_data / "tags" / file, task, load_tokenizer(name), max_length=64, stride=False)
     spaced = [[" " + word for word in words] if name == MODERN else words for words in source["tokens"]]
     reference = (
         AutoTokenizer.from_pretrained(name, add_prefix_space=True) if "/roberta" in name else load_tokenizer(name)
@@ -217,14 +217,14 @@ def test_a_bad_row_is_named_or_counted(task, rows, said, tmp_path, load_tokenize
 
 def test_what_is_counted(load_tokenizer):
     rows = {"tokens": [["a", "\u200b", "b", "c", "d"]], "tags": [["I-X", "O", "O", "B-X", "S-Y"]]}
-    with pytest.warns(UserWarning, match="lost to truncation: 1. Pass stride"):
-        tdc, kept = train(rows, TokenTags(), load_tokenizer(BERT), max_length=5)
+    with pytest.warns(UserWarning, match="lost to truncation: 1. Leave stride"):
+        tdc, kept = train(rows, TokenTags(), load_tokenizer(BERT), max_length=5, stride=False)
     assert dict(tdc.report().counts[["what", "count"]].to_numpy()) == {
         "I- tags without their B-": 1,
         "words that have no token": 1,
         "labels lost to truncation": 1,
     }
-    assert tdc.decode(perfect(tdc, kept), rows=kept) == [["I-X", "O", "O", "B-X", "O"]]
+    assert tdc.decode(perfect(tdc, kept), rows=kept) == [["I-X", "O", "O", "B-X", None]]
     assert "[a I-X] [b O] [c B-X]" in str(tdc.explain(0))
 
 

@@ -208,15 +208,15 @@ def test_special_tokens_and_cut_pairs_stay_on_the_fast_path(name, load_tokenizer
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_offsets_cover_what_the_tokenizers_own_do(name, load_tokenizer):
+def test_offsets_are_the_tokenizers_own(name, load_tokenizer):
     tokenizer, texts = load_tokenizer(name), hard_strings(1500)
     encoder = make_encoder(tokenizer, TokenOptions(), pair=False)
     encoder.warm()
     tokens = encoder.tokens(texts, offsets=True)
     expected = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     starts, ends = (rows.to_arrow(pa.int32()).to_pylist() for rows in (tokens.starts, tokens.ends))
-    for text, theirs, *ours in zip(texts, expected, starts, ends, strict=True):
-        assert [text[a:b].strip() for a, b in zip(*ours, strict=True)] == [text[a:b].strip() for a, b in theirs]
+    assert [list(zip(*ours, strict=True)) for ours in zip(starts, ends, strict=True)] == expected
+    assert bool(encoder.private._fast_with_offsets) == bool(encoder.engine)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

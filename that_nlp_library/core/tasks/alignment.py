@@ -8,7 +8,8 @@ __all__ = ['Bounds', 'folded', 'align', 'located', 'Traced', 'TracedBatch', 'utf
 # %% ../../../nbs/core/tasks/alignment.ipynb #01d6cccf
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +22,7 @@ from rapidfuzz.distance import Levenshtein
 from ..base.ragged import Ragged
 from ..base.tables import strings_of
 from ..base.unicode import to_codes
+from .matching import matches, preferring_plain
 from .task import TextBatch
 
 # %% ../../../nbs/core/tasks/alignment.ipynb #eae8f2cd
@@ -60,27 +62,44 @@ def _letters(old: str, new: str) -> tuple[list[int], list[int]]:
                 lows[at], highs[at] = lows[like], highs[like]
     return lows, highs
 
+# %% ../../../nbs/core/tasks/alignment.ipynb #fb96687b
+_MARKUP = re.compile(
+    r"""
+    <(script|style|head|title)\b.*?(?:</\1\s*>|\Z) | <!--.*?(?:-->|\Z) | <[^<>]*>  # HTML
+    | (?:https?://|www\.)[^\s<>]+ | (?<![\w.+-])[\w.+-]*@\w+(?:[.-]\w+)* | [#&]\w+  # addresses, mentions, hashtags
+    | !\[[^][]*\] | \[\[[^][|]*\| | \[[^][]*\](?![(\]])  # Markdown's images, a wiki's targets, notes
+    | \([^()]*\) | \{[^{}]*\}
+    """,
+    re.VERBOSE | re.DOTALL | re.IGNORECASE,
+)
+
+
+def _anchors(old: str, new: str) -> Iterator[tuple[int, int]]:
+    "The places in `old` and `new` where a stretch of equal words starts or ends."
+    before, after = (list(_PIECE.finditer(text)) for text in (old, new))
+    old_words, new_words = ([folded(piece[0]) for piece in pieces] for pieces in (before, after))
+    found = matches(old_words, new_words)
+    if markup := [part.span() for part in _MARKUP.finditer(old)]:
+        in_markup = np.searchsorted(np.ravel(markup), [piece.start() for piece in before], "right") % 2 == 1
+        found = preferring_plain(found, old_words, new_words, in_markup.tolist())
+    for first, second, size in found:
+        ours = before[first : first + size]
+        theirs = after[second : second + size]
+        if old[ours[0].start() : ours[-1].end()].lower() == new[theirs[0].start() : theirs[-1].end()].lower():
+            yield ours[0].start(), theirs[0].start()
+            yield ours[-1].end(), theirs[-1].end()
+        else:
+            for piece, other in zip(ours, theirs, strict=True):
+                yield from zip(piece.span(), other.span(), strict=True)
+
 
 def align(old: str, new: str) -> Bounds:
     "The characters of `old` that each character of `new` stands for."
     lows = np.arange(len(new))
+    highs = lows + 1
     if len(old) == len(new) and old.lower() == new.lower():
-        return lows, lows + 1
-    before, after = (list(_PIECE.finditer(text)) for text in (old, new))
-    edits = Levenshtein.editops(*([folded(piece[0]) for piece in pieces] for pieces in (before, after)), score_hint=32)
-    highs, anchors = lows + 1, [(0, 0)]
-    for block in edits.as_matching_blocks():
-        if block.size:
-            (a, b), (c, d) = (
-                (pieces[first].start(), pieces[first + block.size - 1].end())
-                for pieces, first in ((before, block.a), (after, block.b))
-            )
-            if old[a:b].lower() == new[c:d].lower():
-                anchors += [(a, c), (b, d)]
-            else:
-                pairs = zip(before[block.a : block.a + block.size], after[block.b : block.b + block.size], strict=True)
-                anchors += [edge for ours, theirs in pairs for edge in zip(ours.span(), theirs.span(), strict=True)]
-    for (a, c), (b, d) in pairwise([*anchors, (len(old), len(new))]):
+        return lows, highs
+    for (a, c), (b, d) in pairwise([(0, 0), *_anchors(old, new), (len(old), len(new))]):
         if b - a == d - c and (old[a:b].lower() == new[c:d].lower() or folded(old[a:b]) == folded(new[c:d])):
             lows[c:d] += a - c
             highs[c:d] += a - c
@@ -100,6 +119,16 @@ def located(text: str, bounds: Bounds, start: int, end: int) -> tuple[int, int]:
     return first, max(stop, first)
 
 # %% ../../../nbs/core/tasks/alignment.ipynb #023b3798
+def _copies(parts: set[str], text: str) -> Counter[str]:
+    "How often each of `parts`, which have three characters or more, stands in `text`."
+    sizes = defaultdict(set)
+    for part in parts:
+        sizes[part[:3]].add(len(part))
+    starts = [at for at in range(len(text)) if text[at : at + 3] in sizes] if parts else []
+    found = ((at, size) for at in starts for size in sizes[text[at : at + 3]] if at + size <= len(text))
+    return Counter(part for at, size in found if (part := text[at : at + size]) in parts)
+
+
 class Traced:
     "A `raw` text as it is now, and `spans` of it as (start, end) in ascending order."
 
@@ -122,51 +151,43 @@ class Traced:
         nothing, places = np.zeros(len(prefix), np.int64), np.arange(len(self.text))
         self._move(prefix + self.text, (np.append(nothing, places), np.append(nothing, places + 1)))
 
-    def _with_spans_put_back(self, new: str, step: Bounds) -> tuple[str, Bounds]:
-        old, done, parts = self.text, 0, list[tuple[str, Any, Any]]()
-        for start, end in (span for span in self.spans if span[0] < span[1]):
+    def _with_spans_put_back(self, new: str, step: Bounds, spans: list[tuple[int, int]]) -> tuple[str, Bounds]:
+        old = self.text
+        parts: list[tuple[str, Any, Any]] = []  # each a text, with its lows and highs
+        done = last_end = 0  # in `new`, and in `old`
+
+        def add_new(stop: int, limit: int) -> None:
+            if done < stop:
+                parts.append((new[done:stop], *(side[done:stop].clip(last_end, limit) for side in step)))
+
+        for start, end in spans:
             first, stop = (max(at, done) for at in located(new, step, start, end))
-            parts.append(
-                (new[done:first], np.minimum(step[0][done:first], start), np.minimum(step[1][done:first], start))
-            )
-            if (
-                old[start - 1 : start].isspace()
-                and (sofar := "".join(part[0] for part in parts))
-                and not sofar[-1].isspace()
-            ):
+            add_new(first, start)
+            if old[start - 1 : start].isspace() and parts and not parts[-1][0][-1].isspace():
                 parts.append((" ", [start], [start]))
             parts.append((old[start:end], np.arange(start, end), np.arange(start, end) + 1))
             if old[end : end + 1].isspace() and new[stop : stop + 1].strip():
                 parts.append((" ", [end], [end]))
-            done, step = (
-                stop,
-                (
-                    np.maximum(step[0], end * (np.arange(len(new)) >= stop)),
-                    np.maximum(step[1], end * (np.arange(len(new)) >= stop)),
-                ),
-            )
-        texts, lows, highs = zip(*parts, (new[done:], step[0][done:], step[1][done:]), strict=True)
+            done, last_end = stop, end
+        add_new(len(new), len(old))
+        texts, lows, highs = zip(*parts, strict=True)
         return "".join(texts), (np.concatenate(lows).astype(np.int64), np.concatenate(highs).astype(np.int64))
 
     def edit(self, new: str, augmented: bool) -> None:
         "Take what a step made of the text."
-        if (
-            self.bounds is None
-            and len(new) == len(self.text)
-            and (new == self.text or (not augmented and new.lower() == self.text.lower()))
+        old = self.text
+        if new == old or (
+            self.bounds is None and not augmented and len(new) == len(old) and new.lower() == old.lower()
         ):
             self.text = new
-        elif new != self.text:
-            step = align(self.text, new)
-            if augmented:
-                new, step = self._with_spans_put_back(new, step)
-                if any(
-                    new.count(own) > self.text.count(own)
-                    for start, end in self.spans
-                    if len(own := self.text[start:end]) > 2
-                ):
-                    return
-            self._move(new, step)
+            return
+        step = align(old, new)
+        if augmented and (spans := [(start, end) for start, end in self.spans if start < end]):
+            new, step = self._with_spans_put_back(new, step, spans)
+            labelled = {old[start:end] for start, end in spans if end - start > 2}
+            if _copies(labelled, new) - _copies(labelled, old):
+                return
+        self._move(new, step)
 
     def raw_offsets(self, starts: NDArray[Any], ends: NDArray[Any]) -> Bounds:
         "Those of tokens in the raw text, without their spaces; -1 for metadata."

@@ -6,10 +6,10 @@
 __all__ = ['TokenTags']
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #36de3c06
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,14 +18,29 @@ import pyarrow.compute as pc
 from datasets import Dataset, Features, List, Value
 from numpy.typing import NDArray
 
+from ..base.columns import WantedColumns, some
 from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of
 from ..base.tally import SplitCounts
-from ..base.user_functions import RowFailure
+from ..base.user_functions import RowFailure, excerpt
+from ..read.conll_layouts import looks_like_conll
+from ..read.file_paths import expand_paths, format_of
+from ..read.input_file import InputFile
+from ..read.labelled_lines import first_lines
 from ..read.memory_sources import array_of
-from .alignment import align, folded
-from .candidates import NO_LABEL, NO_TEXT, Candidates, parsed
-from .heads import LabelColumns, UnknownClass, class_names_of, label_column, look_up, tidy
+from ..read.read_options import ReadOptions
+from ..read.source import Source
+from ..read.written_lists import parsed
+from .candidates import NO_LABEL, NO_TEXT, Candidates
+from that_nlp_library.core.tasks.heads import (
+    Head,
+    LabelColumns,
+    UnknownClass,
+    class_names_of,
+    label_column,
+    look_up,
+    tidy,
+)
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
     LOST_TO_TRUNCATION,
@@ -33,81 +48,186 @@ from that_nlp_library.core.tasks.on_tokens import (
     Tagging,
     logits_by_row,
     most_central,
+    note_fact,
     raw_column,
     raw_values,
 )
 from .predictions import column_of
-from .task import HIDDEN, IGNORED, UNSEEN_CLASS, Finished, TextBatch, taken, token_features
+from .rewording import WORDS, WordBatch
+from .tag_schemes import has_prefixes, on_pieces, with_ends
+from that_nlp_library.core.tasks.task import (
+    IGNORED,
+    UNSEEN_CLASS,
+    Finished,
+    TextBatch,
+    in_first_windows,
+    token_features,
+)
 from ..tokens.encoder import Encoder, TransformersEncoder
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #5c6d26e2
-def _reworded(words: list[str], new: str) -> tuple[list[str], list[int]]:
-    "The words of `new`, and which of `words` each is; -1 for a new one."
-    (lows, highs), firsts = align(" ".join(words), new), offsets_of(np.array([len(word) + 1 for word in words]))
-    found: list[list[int]] = []
-    for part in re.finditer(r"\S+", new):
-        at = next((at for at in range(*part.span()) if lows[at] < highs[at]), None)
-        owner = -1 if at is None else int(np.searchsorted(firsts, lows[at], "right")) - 1
-        if found and owner == found[-1][2] >= 0:
-            found[-1][1] = part.end()
-        else:
-            found.append([*part.span(), owner])
-    results, owners = [new[start:end] for start, end, _ in found], [owner for *_, owner in found]
-    changed = [at for at, owner in enumerate(owners) if owner < 0 or folded(results[at]) != folded(words[owner])]
-    gone = sorted(set(range(len(words))) - set(owners) | {owners[at] for at in changed} - {-1}) if changed else []
-    for at in changed:
-        if same := [old for old in gone if folded(words[old]) == folded(results[at])]:
-            gone.remove(old := min(same, key=lambda old: abs(old - at)))
-            owners = [owners[at] if owner == old else owner for owner in owners]
-            owners[at] = old
-    return results, owners
+def _is_conll(inp: Any, options: ReadOptions) -> bool:
+    paths = inp if isinstance(inp, list | tuple) else [inp]
+    if options.format or options.sep not in (None, "\t", " "):
+        return False
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        return False
+    files = expand_paths(paths)
+    formats = set(map(format_of, files))
+    if formats == {"conll"} or not formats <= {None, "text", "tsv", "csv", "conll"}:
+        return False
+    return looks_like_conll(first_lines(InputFile(files[0], options)))
+
+
+def _lists(rows: Candidates, name: str, skips: bool) -> pa.Array:
+    "The column `name` as flat lists, also if they are written as text."
+    cells = rows.taken(rows.table[name]).combine_chunks()
+    if cells.type in (pa.string(), pa.large_string(), pa.null()):
+        values = list(map(parsed, rows.values(name)))
+        fix = (
+            f"{name!r} must be a list, such as ['So', 'soft'], and is {{}}. To split a text, use derive=. For a word "
+            "on each line, pass read_options={{'format': 'conll'}}."
+        )
+        faults = {at: value for at, value in enumerate(values) if not isinstance(value, list | None)}
+        rows.refuse({at: ("no list", fix.format(excerpt(value, 60))) for at, value in faults.items()}, skips)
+        cells = array_of([value for value in values if isinstance(value, list | None)], name, rows.source.name)
+    if cells.null_count == len(cells):
+        return pa.nulls(len(cells), pa.list_(pa.string()))
+    if not (pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type)) or pa.types.is_nested(
+        cells.type.value_type
+    ):
+        at = pc.index(cells.is_valid(), True).as_py()
+        raise InputError(
+            f"TokenTags needs a flat list in {name!r}, but {rows.describe(int(rows.numbers[at]))} (counting from 0) "
+            f"has {excerpt(cells[at].as_py(), 60)}. Give each sentence a row, or make such a column with derive=.",
+            "derive",
+        )
+    return cells
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #2470108b
-_WORDS = f"{HIDDEN}_words"
+def _on_all_tokens(tags: NDArray[Any], by_word: Ragged, head: Head) -> NDArray[np.int32]:
+    "The label of each token, from the id of each word's tag."
+    ids = {tag: at for at, tag in enumerate(head.classes)}
+    pieces = [[ids.get(tag, own) for tag in parts] for own, parts in enumerate(on_pieces(head.classes))]
+    table = np.array([*pieces, [IGNORED] * 3], np.int32)[np.where(tags < 0, -1, tags)]
+    labels = np.repeat(table[:, 1], by_word.lengths)
+    several = by_word.lengths > 1
+    labels[by_word.offsets[:-1][several]] = table[several, 0]
+    labels[by_word.offsets[1:][several] - 1] = table[several, 2]
+    labels[by_word.offsets[:-1][by_word.lengths == 1]] = tags[by_word.lengths == 1]
+    return labels
 
 
-class _WordBatch(TextBatch):
-    words: list[list[str]] | None = None  # once they are edited
-    raw_numbers: list[list[int]]  # of each word; -1 for a new one
-    deleted = 0  # by transformations
-
-    def _started(self) -> list[list[str]]:
-        if self.words is None:
-            self.words = self.table[_WORDS].to_pylist()
-            self.raw_numbers = [list(range(len(words))) for words in self.words]
-        return self.words
-
-    def prefix(self, prefixes: list[str]) -> None:
-        for words, numbers, prefix in zip(self._started(), self.raw_numbers, prefixes, strict=True):
-            words[:0], numbers[:0] = prefix.split(), [-1] * len(prefix.split())
-        self.columns = [list(map(" ".join, self._started()))]
-
-    def edit(self, columns: list[list[str]], augmented: bool) -> None:
-        words = self._started()
-        for row, (old, new) in enumerate(zip(self.columns[0], columns[0], strict=True)):
-            before = self.raw_numbers[row]
-            if len(old) == len(new) and old.lower() == new.lower():
-                words[row] = [
-                    new[a : b - 1] for a, b in pairwise(accumulate((len(word) + 1 for word in words[row]), initial=0))
-                ]
-            else:
-                words[row], owners = _reworded(words[row], new)
-                self.raw_numbers[row] = after = [-1 if owner < 0 else before[owner] for owner in owners]
-                self.deleted += 0 if augmented else len(set(before) - set(after) - {-1})
-        self.columns = [list(map(" ".join, words))]
+def _on_first_tokens(values: NDArray[Any], by_word: Ragged, fill: int) -> NDArray[np.int32]:
+    spread = np.full(len(by_word.values), fill, np.int32)
+    has_tokens = by_word.lengths > 0
+    spread[by_word.offsets[:-1][has_tokens]] = values[has_tokens]
+    return spread
 
 
-def _inside(tag: Any) -> Any:
-    return f"I-{tag[2:]}" if isinstance(tag, str) and tag.startswith("B-") else tag
+def _stray_insides(ids: pa.Array, head: Head) -> int:
+    "How many I- tags follow no B- or I- of their kind."
+    names = [*map(str, head.classes), "O"]
+    kinds = np.unique([name[2:] if name[:2] in ("B-", "I-") else "" for name in names], return_inverse=True)[1]
+    flat = ids.flatten().fill_null(-1).to_numpy()
+    starts = ids.offsets.to_numpy()[:-1]
+    before = np.roll(kinds[flat], 1)
+    before[starts[starts < len(flat)]] = -1
+    return int(np.count_nonzero(np.char.startswith(names, "I-")[flat] & (before != kinds[flat])))
+
+# %% ../../../nbs/core/tasks/token_tags.ipynb #b13bdecd
+def _tag_ids(rows: Candidates, tags: pa.Array, task: Tagging) -> pa.Array:
+    "The ids of lists of tags; null for a word that has no label."
+    (spec,), (head,) = task.head_specs, task.heads
+    distinct = tags.flatten().dictionary_encode()
+    stored = class_names_of(rows.feature(spec.name))
+
+    def id_of(tag: Any) -> int | None:
+        if tag in (-1, IGNORED):
+            return None
+        tag = stored[tag] if stored and isinstance(tag, int) else tag
+        tag = tidy(spec.transform.fn(tag) if spec.transform else tag)
+        if head.open or head.knows(tag):
+            return None if tag is None else head.id_of(tag)
+        return (
+            None if tag is None or (tag == _UNKNOWN and has_prefixes(head.classes)) else head.id_of(tag, head.classes)
+        )
+
+    ids: list[int | None] = []
+    for number, tag in enumerate(distinct.dictionary.to_pylist()):
+        try:
+            ids.append(id_of(tag))
+        except Exception as error:
+            places = pc.list_parent_indices(tags).filter(pc.equal(distinct.indices, number))
+            if not (rows.inferring and isinstance(error, UnknownClass)):
+                with rows.naming():
+                    raise RowFailure(f"Encoding the tags {spec.name!r}", places[0].as_py(), tag) from error
+            rows.note(UNSEEN_CLASS, len(places))
+            ids.append(None)
+    offsets = pa.array(offsets_of(tags.value_lengths().fill_null(0).to_numpy()), pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.array(ids, pa.int32()).take(distinct.indices), mask=tags.is_null())
 
 
+def _moved_tags(given: pa.Array, numbers: Ragged) -> pa.Array:
+    "The ids of the edited words, which have these `numbers` among the raw ones."
+    firsts = np.repeat(offsets_of(given.value_lengths().fill_null(0).to_numpy())[:-1], numbers.lengths)
+    unknown = (numbers.values < 0) | np.repeat(given.is_null().to_numpy(zero_copy_only=False), numbers.lengths)
+    ids = given.flatten().take(pa.array(firsts + numbers.values, mask=unknown))
+    return pa.ListArray.from_arrays(pa.array(numbers.offsets, pa.int32()), ids)
+
+
+_UNKNOWN = "-"  # spaCy's tag for a word that nobody annotated
+_TOKENLESS = "words that have no token"
+_PARTS = "most parts of a word"  # a fact about train: 2 if a word holds a space
+
+# %% ../../../nbs/core/tasks/token_tags.ipynb #d9fdb977
+def _tokenized(
+    words: pa.Array,
+    numbers: Ragged,
+    tags: NDArray[Any] | None,
+    task: "TokenTags",
+    encoder: Encoder,
+    counts: SplitCounts,
+) -> Finished:
+    "The columns that have a value for each token. `numbers` and `tags` have one for each word."
+    assert isinstance(encoder, TransformersEncoder)
+    by_word = encoder.private.word_ids(words.flatten())
+    bare = Ragged(by_word.values, by_word.offsets[numbers.offsets])
+    encoder.measure([bare], counts)
+    cut = encoder.cut([bare])
+    kept = cut(0, bare.with_values(_on_first_tokens(numbers.values, by_word, -1)))
+    tokens = encoder.assemble([cut(0, bare)]) | {"word_ids": encoder.beside([kept], -1).to_arrow(pa.int32())}
+    if tags is None:
+        return Finished(tokens, cut.rows)
+    if task.subwords == "first":
+        labels = cut(0, bare.with_values(_on_first_tokens(tags, by_word, IGNORED)))
+    else:
+        labels = cut(0, bare.with_values(_on_all_tokens(tags, by_word, task.heads[0])))
+        if cut.rows is not None:  # a word that began in the window before
+            begun = offsets_of(kept.values >= 0)
+            labels.values[begun[1:] == np.repeat(begun[kept.offsets[:-1]], kept.lengths)] = IGNORED
+    counts.note(_TOKENLESS, np.count_nonzero((by_word.lengths == 0) & (tags >= 0)))
+    if cut.rows is None:
+        trained = np.count_nonzero((kept.values >= 0) & (labels.values >= 0))
+        counts.note(LOST_TO_TRUNCATION, np.count_nonzero((by_word.lengths > 0) & (tags >= 0)) - trained)
+    return Finished(tokens | {"labels": encoder.beside([labels], IGNORED).to_arrow(pa.int32())}, cut.rows)
+
+
+def _with_blanks_filled(tags: list[Any], words: pa.Array, was_cut: bool, encoder: Encoder | None) -> list[Any]:
+    "`tags` with O for each word that has no token or that a step deleted. One that was cut off stays None."
+    if was_cut and isinstance(encoder, TransformersEncoder):
+        sizes = encoder.private.word_ids(words).lengths.tolist()
+        return [tag if size else "O" for tag, size in zip(tags, sizes, strict=True)]
+    return ["O" if tag is None else tag for tag in tags]
+
+# %% ../../../nbs/core/tasks/token_tags.ipynb #0bee2613
 @dataclass(frozen=True)
 class TokenTags(Tagging):
     "Lists of words with one tag for each."
 
     words: str = "tokens"  # the column of lists of words
     tags: str = "tags"  # the column of lists of tags
-    subwords: str = "first"  # which tokens of a word have its tag: "first", or "all" with B- turned to I-
+    subwords: str = "first"  # which tokens of a word have a tag: the "first", or "all", as B-, I- and so on
     label_unit: ClassVar[str] = "word"
 
     def __post_init__(self) -> None:
@@ -125,184 +245,122 @@ class TokenTags(Tagging):
     def text_columns(self) -> list[str]:
         return []
 
-    def _lists(self, rows: Candidates, name: str) -> pa.Array:
-        cells = rows.taken(rows.table[name]).combine_chunks()
-        if cells.type in (pa.string(), pa.large_string(), pa.null()):
-            values = list(map(parsed, rows.values(name)))
-            fix = f"{name!r} must be a list, such as ['So', 'soft']. To split a text, use derive=."
-            rows.refuse(
-                {at: ("no list", fix) for at, value in enumerate(values) if not isinstance(value, list | None)},
-                self.skips,
-            )
-            cells = array_of([value for value in values if isinstance(value, list | None)], name, rows.source.name)
-        if not (pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type) or cells.null_count == len(cells)):
-            raise InputError(
-                f"The column {name!r} of {rows.source.name} holds {cells.type}, and TokenTags needs lists."
-            )
-        return pa.nulls(len(cells), pa.list_(pa.string())) if cells.null_count == len(cells) else cells
+    def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
+        if self.words in wanted.needed and _is_conll(inp, options):
+            options = replace(options, format="conll")
+        return super().open(inp, wanted, options)
 
-    def _tag_ids(self, rows: Candidates, tags: pa.Array) -> pa.Array:
-        spec, head, distinct = self.head_specs[0], self.heads[0], tags.flatten().dictionary_encode()
-        stored, ids = class_names_of(rows.feature(self.tags)), []
-        for number, tag in enumerate(distinct.dictionary.to_pylist()):
-            try:
-                tag = None if tag in (-1, IGNORED) else stored[tag] if stored and isinstance(tag, int) else tag
-                tag = tidy(spec.transform.fn(tag) if spec.transform and tag is not None else tag)
-                ids.append(
-                    None if tag is None else head.id_of(tag, None if head.open or head.knows(tag) else head.classes)
-                )
-                if self.subwords == "all" and tag is not None:
-                    head.id_of(_inside(head.classes[ids[-1] or 0]))
-            except Exception as error:
-                places = pc.list_parent_indices(tags).filter(pc.equal(distinct.indices, number))
-                if not (rows.inferring and isinstance(error, UnknownClass)):
-                    with rows.naming():
-                        raise RowFailure(f"Encoding the tags {self.tags!r}", places[0].as_py(), tag) from error
-                rows.note(UNSEEN_CLASS, len(places))
-                ids[number:] = [None]
-        offsets = pa.array(offsets_of(tags.value_lengths().fill_null(0).to_numpy()), pa.int32())
-        return pa.ListArray.from_arrays(offsets, pa.array(ids, pa.int32()).take(distinct.indices), mask=tags.is_null())
+    def new_heads(self, source: Source) -> tuple[Head, ...]:
+        head = Head.declared(self.head_specs[0], source.features.get(self.tags))
+        head.multi = True
+        return self._with_facts(head, source)
 
-    def _count_strays(self, rows: Candidates, ids: pa.Array) -> None:
-        names = [*map(str, self.heads[0].classes), "O"]
-        kinds = np.unique([name[2:] if name[:2] in ("B-", "I-") else "" for name in names], return_inverse=True)[1]
-        flat, starts = ids.flatten().fill_null(-1).to_numpy(), ids.offsets.to_numpy()[:-1]
-        before = np.roll(kinds[flat], 1)
-        before[starts[starts < len(flat)]] = -1
-        rows.note(STRAY_INSIDE, np.count_nonzero(np.char.startswith(names, "I-")[flat] & (before != kinds[flat])))
+    def close_head(self, index: int, head: Head, declared: bool, rows: int, where: Callable[[Any], str]) -> None:
+        needed = chain.from_iterable(on_pieces(head.classes)) if self.subwords == "all" else ()
+        missing = [tag for tag in dict.fromkeys(needed) if not head.knows(tag)]
+        if missing and not head.open:
+            message = f"subwords='all' also needs the classes {some(missing)}. Add them to class_names_predefined."
+            raise InputError(message, "class_names_predefined")
+        for tag in missing:
+            head.id_of(tag)
+        if head.open and has_prefixes(head.classes):
+            head.classes = [tag for tag in head.classes if tag != _UNKNOWN]
+            head.missing = (_UNKNOWN,)
+        super().close_head(index, head, declared, rows, where)
 
     def screen(self, rows: Candidates) -> None:
-        words = self._lists(rows, self.words).cast(pa.list_(pa.string()))
+        words = _lists(rows, self.words, self.skips).cast(pa.list_(pa.string()))
         sizes = words.value_lengths().fill_null(0).to_numpy()
-        rows.put(
-            _WORDS, pa.ListArray.from_arrays(pa.array(offsets_of(sizes), pa.int32()), words.flatten().fill_null(""))
-        )
+        flat = words.flatten().fill_null("")
+        rows.put(WORDS, pa.ListArray.from_arrays(pa.array(offsets_of(sizes), pa.int32()), flat))
+        has_spaces = b" " in Ragged.from_bytes(flat.cast(pa.large_binary()), np.uint8).values.tobytes()
+        note_fact(self.heads[0], rows, _PARTS, 2 if has_spaces else 1)
         rows.keep((sizes > 0) | rows.inferring, "text present", NO_TEXT)
         if self.tags not in rows:
             return
-        rows.put(label_column(0), tags := self._lists(rows, self.tags))
-        sizes, counts = rows.added()[_WORDS].value_lengths().to_numpy(), tags.value_lengths().fill_null(-1).to_numpy()
+        rows.put(label_column(0), tags := _lists(rows, self.tags, self.skips))
+        sizes = rows.added()[WORDS].value_lengths().to_numpy()
+        counts = tags.value_lengths().fill_null(-1).to_numpy()
         unequal = np.flatnonzero((counts != sizes) & (counts >= 0)).tolist()
         fix = "it has {} words and {} tags. Give each word one tag."
         rows.refuse(
             {at: ("words and tags of unequal length", fix.format(sizes[at], counts[at])) for at in unequal},
             self.skips and not rows.inferring,
         )
-        rows.put(label_column(0), ids := self._tag_ids(rows, rows.added()[label_column(0)]))
+        rows.put(label_column(0), ids := _tag_ids(rows, rows.added()[label_column(0)], self))
         self.heads[0].note_first_rows(ids, rows.numbers)
-        self._count_strays(rows, ids)
+        rows.note(STRAY_INSIDE, _stray_insides(ids, self.heads[0]))
         rows.keep(ids.is_valid().to_numpy(zero_copy_only=False) | (rows.split == "test"), "labels", NO_LABEL)
 
     def texts(self, selected: pa.Table) -> list[pa.ChunkedArray]:
-        return [pc.binary_join(selected[_WORDS], " ")]
+        return [pc.binary_join(selected[WORDS], " ")]
 
     def begin(self, selected: pa.Table) -> TextBatch:
-        return _WordBatch.of(selected, self.texts(selected))
+        return WordBatch.of(selected, self.texts(selected))
 
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
-        features, labelled = (
-            Features(dict.fromkeys([self.words, raw_column(self.words)][: 1 + self.edits], List(Value("string")))),
-            label_column(0) in selected.names,
-        )
-        if labelled:
-            features[self.tags] = (
-                LabelColumns(self.heads, as_dict=True).features[self.tags]
-                if self.tags not in ("label", "labels")
-                else List(Value("int32"))
-            )
-        return Features(features | (token_features(encoder, *["labels"] * labelled, "word_ids") if encoder else {}))
+        names = [self.words, raw_column(self.words)] if self.edits else [self.words]
+        features = Features(dict.fromkeys(names, List(Value("string"))))
+        labelled = label_column(0) in selected.names
+        if labelled and self.tags in ("label", "labels"):
+            features[self.tags] = List(Value("int32"))
+        elif labelled:
+            features[self.tags] = LabelColumns(self.heads, as_dict=True).features[self.tags]
+        if encoder:
+            features.update(token_features(encoder, *(["labels"] if labelled else []), "word_ids"))
+        return features
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
-        assert isinstance(batch, _WordBatch)
-        words = raw = batch.table[_WORDS].combine_chunks()
-        sizes = raw.value_lengths().to_numpy()
-        numbers = Ragged(
-            np.arange(sizes.sum(), dtype=np.int32) - np.repeat(offsets_of(sizes)[:-1], sizes).astype(np.int32),
-            offsets_of(sizes),
-        )
-        if batch.words is not None:
-            words, numbers = pa.array(batch.words, raw.type), Ragged.from_lists(batch.raw_numbers)
-        columns, tags = {self.words: words, raw_column(self.words): raw}, None
+        assert isinstance(batch, WordBatch)
+        words = raw = batch.table[WORDS].combine_chunks()
+        if batch.words is None:
+            sizes = raw.value_lengths().to_numpy()
+            offsets = offsets_of(sizes)
+            numbers = Ragged((np.arange(offsets[-1]) - np.repeat(offsets[:-1], sizes)).astype(np.int32), offsets)
+        else:
+            words = pa.array(batch.words, raw.type)
+            numbers = Ragged.from_lists(batch.raw_numbers)
+        columns = {self.words: words, raw_column(self.words): raw}
+        tags = None
         if label_column(0) in batch.table.column_names:
-            given, head = batch.table[label_column(0)].combine_chunks(), self.heads[0]
-            firsts = np.repeat(offsets_of(given.value_lengths().fill_null(0).to_numpy())[:-1], numbers.lengths)
-            unknown = (numbers.values < 0) | np.repeat(given.is_null().to_numpy(zero_copy_only=False), numbers.lengths)
-            ids = pa.ListArray.from_arrays(
-                pa.array(numbers.offsets, pa.int32()),
-                given.flatten().take(pa.array(firsts + numbers.values, mask=unknown)),
-            )
-            columns[self.tags] = (
-                ids if head.indexed or self.tags in ("label", "labels") else look_up(pa.array(head.classes), ids)
-            )
+            ids = _moved_tags(batch.table[label_column(0)].combine_chunks(), numbers)
+            as_ids = self.heads[0].indexed or self.tags in ("label", "labels")
+            columns[self.tags] = ids if as_ids else look_up(pa.array(self.heads[0].classes), ids)
             tags = ids.flatten().fill_null(IGNORED).to_numpy()
             counts.note(DELETED, batch.deleted)
         if encoder is None:
             return Finished(columns)
-        assert isinstance(encoder, TransformersEncoder)
-        by_word = encoder.private.word_ids(words.flatten())
-        bare, has_tokens = Ragged(by_word.values, by_word.offsets[numbers.offsets]), by_word.lengths > 0
-        encoder.measure([bare], counts)
-        cut = encoder.cut([bare])
-
-        def on_first_tokens(values: NDArray[Any], others: NDArray[Any]) -> Ragged:
-            others[by_word.offsets[:-1][has_tokens]] = values[has_tokens]
-            return cut(0, bare.with_values(others))
-
-        kept = on_first_tokens(numbers.values, np.full(len(bare.values), -1, np.int32))
-        tokens = encoder.assemble([cut(0, bare)]) | {"word_ids": encoder.beside([kept], -1).to_arrow(pa.int32())}
-        if tags is not None:
-            rest = np.full(len(bare.values), IGNORED, np.int32)
-            if self.subwords == "all":
-                inside = np.array([self.heads[0].id_of(_inside(tag)) for tag in self.heads[0].classes], np.int32)
-                rest = np.repeat(np.where(tags < 0, IGNORED, inside[np.maximum(tags, 0)]), by_word.lengths).astype(
-                    np.int32
-                )
-            labels = on_first_tokens(tags, rest)
-            if self.subwords == "all" and cut.rows is not None:  # a word that began in the window before
-                begun = offsets_of(kept.values >= 0)
-                labels.values[begun[1:] == np.repeat(begun[kept.offsets[:-1]], kept.lengths)] = IGNORED
-            tokens["labels"] = encoder.beside([labels], IGNORED).to_arrow(pa.int32())
-            counts.note(_TOKENLESS, np.count_nonzero(~has_tokens & (tags >= 0)))
-            if cut.rows is None:
-                counts.note(
-                    LOST_TO_TRUNCATION,
-                    np.count_nonzero(has_tokens & (tags >= 0))
-                    - np.count_nonzero((kept.values >= 0) & (labels.values >= 0)),
-                )
-        return Finished(taken(columns, cut.rows) | tokens, cut.rows)
+        tokens, rows = _tokenized(words, numbers, tags, self, encoder, counts)
+        return Finished(in_first_windows(columns, rows) | tokens, rows)
 
     def from_raws(self, content: Any) -> dict[str, list[Any]]:
-        columns = (
-            dict(content)
-            if isinstance(content, Mapping)
-            else {self.words: content.split() if isinstance(content, str) else list(content)}
-        )
-        is_one = (
-            all(isinstance(word, str) for word in columns.get(self.words, ())) and len(columns.get(self.words, ())) > 0
-        )
-        return {name: [values] if is_one else list(values) for name, values in columns.items()}
+        if isinstance(content, str):
+            return {self.words: [content.split()]}
+        columns = dict(content) if isinstance(content, Mapping) else {self.words: list(content)}
+        given = columns.get(self.words, ())
+        if isinstance(given, str):
+            given = columns[self.words] = given.split()
+        if len(given) == 0 or not all(isinstance(item, str) for item in given):
+            return {name: list(values) for name, values in columns.items()}
+        if self.heads and self.heads[0].facts[_PARTS] == 1 and any(" " in item.strip() for item in given):
+            return {name: list(values) for name, values in columns.items()} | {self.words: list(map(str.split, given))}
+        return {name: [values] for name, values in columns.items()}
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         classes = self.heads[0].classes
-        scores, starts = logits_by_row(
-            logits, rows, encoder.tokenizer.padding_side if encoder else "right", len(classes)
-        )
-        numbers, sizes = (
-            Ragged.from_arrow(column_of(rows, "word_ids")),
-            raw_values(rows, self.words).value_lengths().to_pylist(),
-        )
+        side = encoder.tokenizer.padding_side if encoder else "right"
+        scores, starts = logits_by_row(logits, rows, side, len(classes))
+        numbers = Ragged.from_arrow(column_of(rows, "word_ids"))
+        limit = encoder.limit if encoder and encoder.options.stride is None else None
         results = []
-        for first, stop in pairwise(starts.tolist()):
+        for (first, stop), words in zip(pairwise(starts.tolist()), raw_values(rows, self.words, starts), strict=True):
             keys = [numbers.values[low:high] for low, high in pairwise(numbers.offsets[first : stop + 1])]
-            chosen, tags = most_central(keys), ["O" if "O" in classes else classes[0]] * sizes[first]
-            for word, best in zip(
-                np.concatenate(keys)[chosen].tolist(),
-                np.concatenate(scores[first:stop])[chosen].argmax(axis=1).tolist(),
-                strict=True,
-            ):
-                tags[word] = classes[best]
-            results.append(tags)
+            chosen = most_central(keys)
+            best = np.concatenate(scores[first:stop])[chosen].argmax(axis=1)
+            tags: list[Any] = [None] * len(words)
+            for word, index in zip(np.concatenate(keys)[chosen].tolist(), best.tolist(), strict=True):
+                tags[word] = classes[index]
+            if None in tags and "O" in classes:
+                tags = _with_blanks_filled(tags, words.values, len(keys[0]) == limit, encoder)
+            results.append(with_ends(tags, classes) if self.subwords == "all" else tags)
         return results
-
-
-_TOKENLESS = "words that have no token"

@@ -59,7 +59,7 @@ class Engine(Protocol):
 
 def _parts(component: Any) -> list[dict[str, Any]]:
     state = json.loads(component.__getstate__()) if component is not None else {"normalizers": []}
-    return state.get("normalizers", state.get("pretokenizers", [state]))
+    return next((state[key] for key in ("normalizers", "pretokenizers", "processors") if key in state), [state])
 
 
 def is_byte_level(tokenizer: Any) -> bool:
@@ -121,6 +121,30 @@ class BytePairEngine:
     def _prefixes(self) -> bool:
         return any(part.get("add_prefix_space") for part in _parts(self.tokenizer.backend_tokenizer.pre_tokenizer))
 
+    @cached_property
+    def _trimmers(self) -> list[dict[str, Any]]:
+        "The post-processors that take the spaces off a token's offsets, as RoBERTa's does."
+        return [part for part in _parts(self.tokenizer.backend_tokenizer.post_processor) if part.get("trim_offsets")]
+
+    @cached_property
+    def _spaces(self) -> NDArray[np.int32]:
+        "How many spaces each token starts with, and how many it ends with."
+        spaces = np.zeros((2, self.backend.vocab_size), np.int32)
+        tokens = self.backend.vocab
+        spelled = pa.array(tokens.values(), pa.binary()).view(pa.string())
+        for side, trim in enumerate((pc.ascii_ltrim, pc.ascii_rtrim)):
+            spaces[side, list(tokens)] = pc.subtract(pc.binary_length(spelled), pc.binary_length(trim(spelled, " ")))
+        return spaces
+
+    def _trim(self, ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]) -> None:
+        for part in self._trimmers:
+            leading = self._spaces[0][ids]
+            trailing = self._spaces[1][ids]
+            if part["add_prefix_space"]:  # it takes one space at the start of a text for its own
+                leading[(starts == 0) & (leading == 1)] = 0
+            np.minimum(starts + leading, ends, out=starts)
+            np.maximum(np.where(ends >= trailing, ends - trailing, ends), starts, out=ends)
+
     def _with_offsets(self, texts: list[str], ids: Ragged) -> tuple[Tokens, NDArray[np.bool_]]:
         prefixed = np.array([self._prefixes and text[:1] not in ("", " ") for text in texts], bool)
         data = Ragged.from_bytes(pa.array(texts, pa.large_binary()), np.uint8)
@@ -134,7 +158,9 @@ class BytePairEngine:
             starts, firsts = starts - np.searchsorted(inner, starts, "right"), firsts - np.searchsorted(inner, firsts)
             ends = ends - np.searchsorted(inner, ends)
         firsts = np.repeat(firsts, lengths)
-        return Tokens(ids, *(Ragged((at - firsts).astype(np.int32), ids.offsets) for at in (starts, ends))), unexplained
+        starts, ends = ((at - firsts).astype(np.int32) for at in (starts, ends))
+        self._trim(ids.values, starts, ends)
+        return Tokens(ids, ids.with_values(starts), ids.with_values(ends)), unexplained
 
     def tokens(self, texts: list[str], offsets: bool) -> tuple[Tokens, NDArray[np.bool_]]:
         ids = self(texts)

@@ -7,6 +7,7 @@ __all__ = ['HARD_STRINGS', 'FastPath', 'by_backend']
 
 # %% ../../../nbs/core/tokens/fast_path.ipynb #f26c32e6
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,12 @@ HARD_STRINGS = [
 
 # %% ../../../nbs/core/tokens/fast_path.ipynb #01603b89
 class FastPath:
-    "The tokens of a backend of the `tokenizers` library, from `engine` wherever that can be trusted."
+    "The tokens of a backend of the `tokenizers` library, with `offsets` or not, from `engine` where it can be trusted."
 
-    def __init__(self, tokenizer: Any, engine: Engine) -> None:
-        self.backend, self.engine = tokenizer.backend_tokenizer, engine
+    def __init__(self, tokenizer: Any, engine: Engine, offsets: bool = False) -> None:
+        self.backend = tokenizer.backend_tokenizer
+        self.engine = engine
+        self.offsets = offsets
         self.tried: set[str] = set(map(chr, range(128)))  # bounded by the size of Unicode
         self.failed: set[str] = set()
         if not all(self._agreeing(HARD_STRINGS)):
@@ -45,11 +48,19 @@ class FastPath:
         ]
         self.risky_tokens = "|".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", token) for token in risky)
 
+    def _equal(self, texts: list[str], offsets: bool) -> list[bool]:
+        def rows(tokens: Tokens) -> Iterator[tuple[Any, ...]]:
+            parts = [part.to_arrow(pa.int32()).to_pylist() for part in vars(tokens).values() if part]
+            return zip(*parts, strict=True)
+
+        tokens, doubtful = self.engine.tokens(texts, offsets)
+        found = zip(rows(tokens), rows(by_backend(self.backend, texts, offsets)), doubtful, strict=True)
+        return [ours == theirs or left_out for ours, theirs, left_out in found]
+
     def _agreeing(self, texts: list[str]) -> list[bool]:
-        expected = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        tokens, doubtful = self.engine.tokens(texts, offsets=False)
-        found = zip(tokens.ids.to_arrow(pa.int32()).to_pylist(), expected, doubtful, strict=True)
-        return [ours == theirs.ids or left_out for ours, theirs, left_out in found]
+        # With offsets an engine leaves more rows out, which could hide that their ids are wrong.
+        same_ids = self._equal(texts, offsets=False)
+        return list(map(min, same_ids, self._equal(texts, offsets=True))) if self.offsets else same_ids
 
     def _probed(self, parts: list[str]) -> list[bool]:
         # Two probes, since an engine leaves out a row in which a mark follows a space or a letter that takes it.
@@ -72,11 +83,11 @@ class FastPath:
             doubtful[[index for index in wide if not failed.isdisjoint(texts[index])]] = True
         return doubtful
 
-    def __call__(self, texts: list[str], offsets: bool) -> Tokens:
-        tokens, doubtful = self.engine.tokens(texts, offsets)
+    def __call__(self, texts: list[str]) -> Tokens:
+        tokens, doubtful = self.engine.tokens(texts, self.offsets)
         if not len(rows := np.flatnonzero(doubtful | self._doubtful(texts))):
             return tokens
-        return tokens.replaced(rows, by_backend(self.backend, [texts[row] for row in rows.tolist()], offsets))
+        return tokens.replaced(rows, by_backend(self.backend, [texts[row] for row in rows.tolist()], self.offsets))
 
 
 def by_backend(backend: Any, texts: list[str], offsets: bool) -> Tokens:

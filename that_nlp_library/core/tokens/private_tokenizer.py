@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,12 @@ def copy_tokenizer(tokenizer: Any) -> Any:
     return deepcopy(tokenizer) if backend is None else with_backend(tokenizer, _copy_of(backend))
 
 
+def _spells_spaces(tokenizer: Any) -> bool:
+    "Whether a word has other tokens after a space than at the start of a text, as with RoBERTa and Gemma."
+    once, twice = tokenizer.backend_tokenizer.encode_batch_fast(["a", "a a"], add_special_tokens=False)
+    return is_byte_level(tokenizer) or twice.ids != 2 * once.ids
+
+
 class PrivateTokenizer:
     "A Hugging Face tokenizer as it was at one moment, with the fastest engine that gives its ids."
 
@@ -135,6 +142,13 @@ class PrivateTokenizer:
                 cause = f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
                 self.engine_note = f"the tokenizer itself, which is slower, because {ENGINE_FAILED} ({cause})"
 
+    @cached_property
+    def _fast_with_offsets(self) -> FastPath | None:
+        "An engine that gives the right ids may still place them in another way."
+        with suppress(NoEngine):
+            return self.fast and FastPath(self._own, self.fast.engine, offsets=True)
+        return None
+
     def tokens(self, texts: list[str], offsets: bool = False) -> Tokens:
         "The tokens of each text, without special tokens and uncut."
         with self.own() as tokenizer:
@@ -144,9 +158,9 @@ class PrivateTokenizer:
             self._characters += (characters := sum(map(len, texts)))
             if self._characters > self.CHARACTERS_WITHOUT_ENGINE:
                 self.warm()
-            if self.fast is None or characters < 500:
-                return by_backend(tokenizer.backend_tokenizer, texts, offsets)
-            return self.fast(texts, offsets)
+            if self.fast and characters >= 500 and (fast := self._fast_with_offsets if offsets else self.fast):
+                return fast(texts)
+            return by_backend(tokenizer.backend_tokenizer, texts, offsets)
 
     def word_ids(self, words: pa.Array) -> Ragged:
         "The ids of each word, as if it came after a space."
@@ -154,7 +168,7 @@ class PrivateTokenizer:
         with self.own() as tokenizer:
             self._words = self._words or WordEngine(tokenizer)
             spelled = strings_of(distinct.dictionary)
-            if is_byte_level(tokenizer):
+            if _spells_spaces(tokenizer):
                 added = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
                 spelled = [word if not word or word.startswith((" ", *added)) else f" {word}" for word in spelled]
             once = {word: number for number, word in enumerate(dict.fromkeys(spelled))}
