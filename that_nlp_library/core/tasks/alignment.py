@@ -78,10 +78,11 @@ def _anchors(old: str, new: str) -> Iterator[tuple[int, int]]:
     "The places in `old` and `new` where a stretch of equal words starts or ends."
     before, after = (list(_PIECE.finditer(text)) for text in (old, new))
     old_words, new_words = ([folded(piece[0]) for piece in pieces] for pieces in (before, after))
-    found = matches(old_words, new_words)
     if markup := [part.span() for part in _MARKUP.finditer(old)]:
         in_markup = np.searchsorted(np.ravel(markup), [piece.start() for piece in before], "right") % 2 == 1
-        found = preferring_plain(found, old_words, new_words, in_markup.tolist())
+        found = preferring_plain(old_words, new_words, in_markup.tolist())
+    else:
+        found = matches(old_words, new_words)
     for first, second, size in found:
         ours = before[first : first + size]
         theirs = after[second : second + size]

@@ -25,6 +25,7 @@ from ..base.tally import SplitCounts
 from ..base.user_functions import RowFailure, excerpt
 from ..read.read_options import ReadOptions
 from ..read.source import Source
+from ..read.span_layouts import whole_number
 from .alignment import TracedBatch, located, trimmed, utf16_hint
 from .candidates import BAD_ROW, NO_LABEL, Candidates
 from .head_specs import HeadSpec
@@ -65,11 +66,12 @@ class _BadAnswers(Exception):
 
 def _listed(cell: Any) -> list[tuple[str, int]]:
     try:
-        texts, starts = (cell[key] if isinstance(cell, Mapping) else [item[key] for item in cell] for key in _LAYOUT)
-        if isinstance(texts, str):
-            texts, starts = [texts], [starts]
-        starts = [int(number) for number in map(float, starts or ()) if number.is_integer()]
-        return [(text + "", start) for text, start in zip(texts or (), starts, strict=True)]
+        if isinstance(cell, Mapping):
+            texts, starts = cell["text"] or (), cell["answer_start"]
+        else:
+            texts, starts = [item["text"] for item in cell], [item["answer_start"] for item in cell]
+        pairs = [(texts, starts)] if isinstance(texts, str) else zip(texts, starts or (), strict=True)
+        return [(text + "", start if isinstance(start, int) else whole_number(start)) for text, start in pairs]
     except (KeyError, TypeError, ValueError):
         fix = f"{excerpt(cell, 80)} is not {{'text': [...], 'answer_start': [...]}}, with lists of one length."
         raise _BadAnswers("no answers", fix) from None

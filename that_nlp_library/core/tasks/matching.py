@@ -8,7 +8,7 @@ __all__ = ['Match', 'matches', 'preferring_plain']
 # %% ../../../nbs/core/tasks/matching.ipynb #76403488
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from rapidfuzz.distance import Levenshtein
 
@@ -80,14 +80,13 @@ def _between(pairs: list[tuple[int, int]], shared: set[tuple[int, int]]) -> list
     return parts
 
 
-def preferring_plain(
-    found: list[Match], old: Sequence[str], new: Sequence[str], in_markup: Sequence[bool]
-) -> list[Match]:
-    "The matches `found`, moved from old words that are `in_markup` to plain ones where those fit as well."
-    usual = list(_pairs(found))
-    if not any(in_markup[first] for first, _ in usual):
-        return found
-    preferred = _plain_first(old, new, in_markup)
-    shared = set(usual) & set(preferred)
-    rivals = zip(_between(preferred, shared), _between(usual, shared), strict=True)
-    return [(first, second, 1) for parts in rivals for first, second in max(parts, key=len)]
+def preferring_plain(old: Sequence[str], new: Sequence[str], in_markup: Sequence[bool]) -> list[Match]:
+    "Like `matches`, with plain old words in place of those `in_markup` wherever they fit as well."
+    pairs = _plain_first(old, new, in_markup)
+    if len(pairs) < len(new):
+        usual = list(_pairs(matches(old, new)))
+        shared = set(usual) & set(pairs)
+        rivals = zip(_between(pairs, shared), _between(usual, shared), strict=True)
+        pairs = [pair for parts in rivals for pair in max(parts, key=len)]
+    runs = groupby(enumerate(pairs), lambda item: (item[1][0] - item[0], item[1][1] - item[0]))
+    return [(*next(run)[1], 1 + len(list(run))) for _, run in runs]

@@ -13,8 +13,8 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..base.locks import ProcessLock
 from ..base.ragged import Ragged
@@ -27,7 +27,7 @@ from that_nlp_library.core.tokens.engines import (
     is_byte_level,
     propose_engine,
 )
-from .fast_path import FastPath, by_backend
+from .fast_path import FastPath, any_of, by_backend
 
 # %% ../../../nbs/core/tokens/private_tokenizer.ipynb #a9a691c8
 _LOCK = ProcessLock()
@@ -165,15 +165,16 @@ class PrivateTokenizer:
     def word_ids(self, words: pa.Array) -> Ragged:
         "The ids of each word, as if it came after a space."
         distinct = words.dictionary_encode()
+        spelled = distinct.dictionary
         with self.own() as tokenizer:
             self._words = self._words or WordEngine(tokenizer)
-            spelled = strings_of(distinct.dictionary)
             if _spells_spaces(tokenizer):
-                added = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-                spelled = [word if not word or word.startswith((" ", *added)) else f" {word}" for word in spelled]
-            once = {word: number for number, word in enumerate(dict.fromkeys(spelled))}
-            ids = self._words.look_up(list(once)).ids
-        return ids.taken(np.fromiter(map(once.get, spelled), np.int64, len(spelled))[distinct.indices.to_numpy()])
+                added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+                stays = pc.match_substring_regex(spelled, f"^($| |{any_of(added) or '$'})")
+                spelled = pc.if_else(stays, spelled, pc.binary_join_element_wise(" ", spelled, ""))
+            once = spelled.dictionary_encode()
+            ids = self._words.look_up(strings_of(once.dictionary)).ids
+        return ids.taken(once.indices.to_numpy()[distinct.indices.to_numpy()])
 
 
 ENGINE_FAILED = "its fast engine failed to load"
