@@ -49,6 +49,8 @@ def _field(span: Mapping[str, Any], *keys: str) -> Any:
 
 def whole_number(value: Any) -> int:
     "An offset, which may be written as text or with a point."
+    if type(value) is int:
+        return value
     if not float(value).is_integer():
         raise ValueError(value)
     return int(float(value))

@@ -71,7 +71,7 @@ def _listed(cell: Any) -> list[tuple[str, int]]:
         else:
             texts, starts = [item["text"] for item in cell], [item["answer_start"] for item in cell]
         pairs = [(texts, starts)] if isinstance(texts, str) else zip(texts, starts or (), strict=True)
-        return [(text + "", start if isinstance(start, int) else whole_number(start)) for text, start in pairs]
+        return [(text + "", -1 if start is None else whole_number(start)) for text, start in pairs]
     except (KeyError, TypeError, ValueError):
         fix = f"{excerpt(cell, 80)} is not {{'text': [...], 'answer_start': [...]}}, with lists of one length."
         raise _BadAnswers("no answers", fix) from None
