@@ -159,7 +159,8 @@ class Traced:
 
         def add_new(stop: int, limit: int) -> None:
             if done < stop:
-                parts.append((new[done:stop], *(side[done:stop].clip(last_end, limit) for side in step)))
+                lows, highs = (side[done:stop].clip(last_end, limit) for side in step)
+                parts.append((new[done:stop], lows, highs))
 
         for start, end in spans:
             first, stop = (max(at, done) for at in located(new, step, start, end))

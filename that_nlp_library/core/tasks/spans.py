@@ -122,8 +122,8 @@ def _tagged(
             if first < stop and span["label"] is None:
                 labels[first:stop] = IGNORED
             elif first < stop:
-                labels[first:stop] = head.id_of(f"I-{span['label']}")
-                labels[first] = head.id_of(f"B-{span['label']}")
+                labels[first:stop] = cast(int, head.id_of(f"I-{span['label']}"))
+                labels[first] = cast(int, head.id_of(f"B-{span['label']}"))
                 owners[first:stop] = number
                 number += 1
     counts.note(OFF_BOUNDARIES, inexact)
@@ -191,6 +191,7 @@ def _given_spans(rows: Candidates, task: "Spans") -> list[list[Span] | None]:
     "The spans of each row, once the rows that an annotator refused are gone. None for a row that is not annotated."
     answers, annotation_ids = (rows.values(name) if name in rows else [None] * len(rows) for name in VERDICT_COLUMNS)
     found: list[list[Span] | None] = []
+    spans: list[Span] | None
     refused = []
     faults = {}
     for at, cell in enumerate(rows.values(task.spans)):
