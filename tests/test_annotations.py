@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from datasets import ClassLabel, Dataset, Features, List, Value
+from datasets import ClassLabel, Dataset, Features, List, Value, load_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, GemmaTokenizer
@@ -202,6 +202,12 @@ def test_a_layout_of_spans(tool, saved, bert):
     stream = controller(path := saved("a.jsonl", export), Spans(), TextDataControllerStreaming)
     assert [row["spans"] for row in stream.process_and_tokenize(bert)["train"]] == expected["spans"]
     assert len(stream.prepare_test_dataset(path)) == len(export)
+
+
+def test_spans_that_datasets_stores_as_json(saved):
+    rows = [{"text": OSLO, "spans": [{"start": 8, "end": 12, "label": "LOC", key: 1}]} for key in "ab"]
+    stream = load_dataset("json", data_files=str(saved("a.jsonl", rows)), streaming=True)["train"]
+    assert texts_of(stream, Spans())["spans"][:] == [[{"start": 8, "end": 12, "label": "LOC"}]] * 2
 
 
 def test_a_task_that_nobody_annotated_is_not_one_without_spans(saved):

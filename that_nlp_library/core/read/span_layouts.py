@@ -92,7 +92,7 @@ def spans_of(cell: Any, which: str = "error") -> list[Span] | None:
             (cell,) = cell.values()
         elif len(set(map(len, cell.values()))) == 1:  # as `datasets` shows a sequence of objects
             cell = [dict(zip(cell, values, strict=True)) for values in zip(*cell.values(), strict=True)]
-    items = list(cell) if isinstance(cell, list | tuple) else [cell]
+    items = list(map(parsed, cell)) if isinstance(cell, list | tuple) else [cell]  # `datasets` may store each as JSON
     if items and all(isinstance(item, Mapping) and "result" in item for item in items):
         return _annotated(items, which)
     return [span for item in items for span in _spans_in(item)]
@@ -122,16 +122,25 @@ def _holds_spans(cell: Any) -> bool:
         return False
 
 
+def _first_cells(source: Source, names: Sequence[str]) -> dict[str, list[Any]]:
+    "The values that the first rows have in those of the columns `names` that have any."
+    present = [name for name in names if name in source.columns]
+    if not present:
+        return {}
+    tables = list(between(source.tables(), 0, _SAMPLE_ROWS))
+    cells = {
+        name: [parsed(cell) for table in tables for cell in table[name].drop_null().to_pylist()] for name in present
+    }
+    return {name: values for name, values in cells.items() if values}
+
+
 def _span_column(source: Source, others: Sequence[str]) -> str | None:
-    cells: dict[str, list[Any]] = {name: [] for name in others if name in source.columns}
-    for table in between(source.tables(), 0, _SAMPLE_ROWS) if cells else ():
-        for name, values in cells.items():
-            values += map(parsed, table[name].drop_null().to_pylist())
+    cells = _first_cells(source, others)
     found = [name for name, values in cells.items() if any(map(_holds_spans, values))]
     if len(found) > 1:
         message = f"{source.name} has spans in each of {found}. Choose one, as in Spans(spans={found[0]!r})."
         raise InputError(message, "task")
-    empty = [name for name, values in cells.items() if values and (name == "annotations" or not any(values))]
+    empty = [name for name, values in cells.items() if all(cell == [] for cell in values) or name == "annotations"]
     return next(iter(found or empty), None)
 
 
@@ -184,10 +193,11 @@ def open_spans(inp: Any, wanted: WantedColumns, options: ReadOptions, text: str,
         optional=[*(name for name in declared if name in (text, spans, *wanted.optional)), *added],
         nested=[*wanted.nested, *untyped],
         verbatim=[*wanted.verbatim, *untyped],
+        spare=[*wanted.spare, *untyped],
     )
     source = open_source(inp, widened, options)
     origins = {name: name for name in source.columns if name not in untyped or name in verdicts}
-    if text in declared and text not in origins and "data" in source.columns:
+    if text in declared and text not in origins and _first_cells(source, ["data"]):
         origins[text] = "data"
     if spans not in origins and (found := _span_column(source, rivals)):
         origins[spans] = found

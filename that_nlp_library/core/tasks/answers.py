@@ -26,6 +26,7 @@ from ..base.user_functions import RowFailure, excerpt
 from ..read.read_options import ReadOptions
 from ..read.source import Source
 from ..read.span_layouts import whole_number
+from ..read.written_lists import parsed
 from .alignment import TracedBatch, located, trimmed, utf16_hint
 from .candidates import BAD_ROW, NO_LABEL, Candidates
 from .head_specs import HeadSpec
@@ -69,7 +70,8 @@ def _listed(cell: Any) -> list[tuple[str, int]]:
         if isinstance(cell, Mapping):
             texts, starts = cell["text"] or (), cell["answer_start"]
         else:
-            texts, starts = [item["text"] for item in cell], [item["answer_start"] for item in cell]
+            items = list(map(parsed, cell))  # `datasets` may store each as JSON
+            texts, starts = [item["text"] for item in items], [item["answer_start"] for item in items]
         pairs = [(texts, starts)] if isinstance(texts, str) else zip(texts, starts or (), strict=True)
         return [(text + "", -1 if start is None else whole_number(start)) for text, start in pairs]
     except (KeyError, TypeError, ValueError):
@@ -315,7 +317,8 @@ class Answers(Task):
 
     def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
         if _IMPOSSIBLE not in (*wanted.needed, *wanted.optional):
-            wanted = wanted._replace(optional=[*wanted.optional, _IMPOSSIBLE])
+            flag = [] if wanted.everything else [_IMPOSSIBLE]  # then it is read anyway, and keeps its type
+            wanted = wanted._replace(optional=[*wanted.optional, *flag], nested=[*wanted.nested, *flag], spare=flag)
         return super().open(inp, wanted, options)
 
     def check(self, encoder: Encoder) -> None:
