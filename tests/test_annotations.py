@@ -257,6 +257,16 @@ def test_a_span_of_an_unseen_class_has_no_loss(bert):
     assert test[0]["labels"] == [-100, -100, 0, 1, -100]
 
 
+def test_classes_are_those_of_train_in_one_spelling(bert):
+    train = {"text": [OSLO, "in Oslo", "Oslo"], "spans": [[[8, 12, "LOC"]], [[3, 7, "LOC"]], [[0, 4, "loc"]]]}
+    held_out = {"text": ["wool in Oslo"], "spans": [[[0, 4, "ITEM"], [8, 12, "Loc"]]]}
+    inp = {"train": train, "validation": held_out}
+    tdc = TextDataController(inp, task=Spans(), verbose=False)
+    with pytest.warns(UserWarning, match="none of the classes: 1"):
+        (row,) = tdc.process_and_tokenize(bert)["validation"]
+    assert (tdc.label_lists, row["labels"]) == ([["O", "B-LOC", "I-LOC"]], [-100, -100, 0, 1, -100])
+
+
 MARKUP = [
     '<a href="/wiki/{0}" title="{0}">{0}</a>',
     '<img alt="{0}"> {0}',

@@ -43,11 +43,14 @@ class Recast(Source):
     def read(self, stretch: Stretch, skipped: Counter[str]) -> Iterator[pa.Table]:
         return map(self.convert, self.source.read(stretch, skipped))
 
-    def guessed_stretches(self, size: int) -> list[Stretch]:
-        return self.source.guessed_stretches(size)
+    def stretches(self, size: int) -> list[Stretch]:
+        return self.source.stretches(size)
 
-    def counted_stretches(self, num_proc: int | None = 1) -> list[Stretch]:
-        return self.source.counted_stretches(num_proc)
+    def to_subdivide(self) -> list[Stretch]:
+        return self.source.to_subdivide()
+
+    def subdivided(self, stretch: Stretch) -> list[Stretch]:
+        return self.source.subdivided(stretch)
 
     def describe(self, row: int) -> str:
         return self.source.describe(row)

@@ -386,7 +386,7 @@ class Answers(Task):
         if encoder is None:
             return Finished(short | long)
         tokens, rows = _tokenized(batch, bounds, self, encoder, counts)
-        return Finished(taken(short, rows) | in_first_windows(long, rows) | tokens, rows)
+        return Finished(taken(short, rows) | in_first_windows(long, rows, encoder) | tokens, rows)
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         positions = tuple(name for name in ("start_positions", "end_positions") if name in columns)

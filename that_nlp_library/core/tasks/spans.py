@@ -36,7 +36,7 @@ from that_nlp_library.core.read.span_layouts import (
 )
 from .alignment import TracedBatch, trimmed, utf16_hint
 from .candidates import NO_LABEL, Candidates
-from .heads import Head, label_column, tidy
+from .heads import Head, label_column, tidy, unseen_column
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
     LOST_TO_TRUNCATION,
@@ -282,7 +282,8 @@ class Spans(Tagging):
     def new_heads(self, source: Source) -> tuple[Head, ...]:
         return self._with_facts(Head(self.spans, False, self.head_specs[0].classes, True, False), source)
 
-    def _numbered(self, rows: Candidates, spans: list[Placed]) -> Iterator[Placed]:
+    def _numbered(self, rows: Candidates, spans: list[Placed]) -> Iterator[tuple[int, int, int | None, str | None]]:
+        "Each span's start, end and id; and its tag, if that is no class."
         transform = self.head_specs[0].transform
         head = self.heads[0]
         for start, end, given in spans:
@@ -290,9 +291,9 @@ class Spans(Tagging):
                 continue
             if rows.inferring and not head.knows(f"B-{label}"):
                 rows.note(UNSEEN_CLASS, 1)
-                yield start, end, None
+                yield start, end, None, f"B-{label}"
             else:
-                yield start, end, head.id_of(f"B-{label}")
+                yield start, end, head.id_of(f"B-{label}"), None
                 head.id_of(f"I-{label}")
 
     def screen(self, rows: Candidates) -> None:
@@ -307,6 +308,9 @@ class Spans(Tagging):
         bounds = [[at for span in spans or () for at in span[:2]] for spans in checked]
         rows.put(label_column(0), ids)
         rows.put(_BOUNDS, pa.array(bounds, pa.list_(pa.int32())))
+        if rows.inferring:
+            unseen = [[span[3] for span in spans or ()] for spans in checked]
+            rows.put(unseen_column(0), pa.array(unseen, pa.list_(pa.string())))
         self.heads[0].note_first_rows(ids, rows.numbers)
 
     def labels(self, selected: pa.Table) -> list[pa.ChunkedArray]:
@@ -346,7 +350,7 @@ class Spans(Tagging):
         if encoder is None:
             return Finished(columns)
         tokens, rows = _tokenized(batch, spans, self.heads[0], encoder, counts)
-        return Finished(in_first_windows(columns, rows) | tokens, rows)
+        return Finished(in_first_windows(columns, rows, encoder) | tokens, rows)
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         classes = list(map(str, self.heads[0].classes))

@@ -40,6 +40,7 @@ from that_nlp_library.core.tasks.heads import (
     label_column,
     look_up,
     tidy,
+    unseen_column,
 )
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
@@ -154,6 +155,7 @@ def _tag_ids(rows: Candidates, tags: pa.Array, task: Tagging) -> pa.Array:
         )
 
     ids: list[int | None] = []
+    unseen = {}
     for number, tag in enumerate(distinct.dictionary.to_pylist()):
         try:
             ids.append(id_of(tag))
@@ -164,7 +166,11 @@ def _tag_ids(rows: Candidates, tags: pa.Array, task: Tagging) -> pa.Array:
                     raise RowFailure(f"Encoding the tags {spec.name!r}", places[0].as_py(), tag) from error
             rows.note(UNSEEN_CLASS, len(places))
             ids.append(None)
+            unseen[number] = str(stored[tag] if stored and tag in range(len(stored)) else tag)
     offsets = pa.array(offsets_of(tags.value_lengths().fill_null(0).to_numpy()), pa.int32())
+    if rows.inferring:
+        names = pa.array(map(unseen.get, range(len(ids))), pa.string()).take(distinct.indices)
+        rows.put(unseen_column(0), pa.ListArray.from_arrays(offsets, names))
     return pa.ListArray.from_arrays(offsets, pa.array(ids, pa.int32()).take(distinct.indices), mask=tags.is_null())
 
 
@@ -331,7 +337,7 @@ class TokenTags(Tagging):
         if encoder is None:
             return Finished(columns)
         tokens, rows = _tokenized(words, numbers, tags, self, encoder, counts)
-        return Finished(in_first_windows(columns, rows) | tokens, rows)
+        return Finished(in_first_windows(columns, rows, encoder) | tokens, rows)
 
     def from_raws(self, content: Any) -> dict[str, list[Any]]:
         if isinstance(content, str):
