@@ -395,8 +395,10 @@ def test_universal_ner(real_data, bert):
 
 def test_prodigys_tweets(real_data, bert):
     path = real_data / "tags/prodigy_tweets.jsonl"
-    accepted = [row for row in map(json.loads, path.read_bytes().splitlines()) if row["answer"] == "accept"]
-    tdc, rows = tokenized(path, Spans(), bert)
+    source = map(json.loads, path.read_bytes().splitlines())
+    accepted = [row for row in source if row["answer"] == "accept" and row["text"].strip()]
+    with pytest.warns(UserWarning, match="2 with no text"):
+        tdc, rows = tokenized(path, Spans(), bert)
     found = tdc.decode(perfect(tdc, rows), rows=rows)
     assert [[(span["text"], span["label"]) for span in spans] for spans in found] == [
         [(row["text"][span["start"] : span["end"]], span["label"]) for span in row["spans"]] for row in accepted
