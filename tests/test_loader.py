@@ -388,7 +388,7 @@ def test_a_state_from_another_order_is_refused(tdc):
     for options in ({"shuffle": False}, {"group_by_length": True}):
         with pytest.raises(ValueError, match="shuffle=True and group_by_length=False"):
             tdc.dataloader(**options).load_state_dict(state)
-    for broken in ({}, json.dumps(state), state | {"format": 3}, state | {"seen": -1}, state | {"epoch": "1"}):
+    for broken in ({}, json.dumps(state), state | {"format": 99}, state | {"seen": -1}, state | {"epoch": "1"}):
         with pytest.raises(ValueError, match="not the state_dict"):
             tdc.dataloader().load_state_dict(broken)
 
@@ -400,7 +400,7 @@ def test_only_rows_that_are_handed_out_are_transformed(kind, small):
         transformed.append(int(text.split()[0]))
         return text
 
-    tdc = prepared(kind, small, content_transformations=note)
+    tdc = prepared(kind, small, content_transformations=note, compare="raw")  # the default split cleans every row
     loader, resumed = at_epoch(tdc.dataloader(batch_size=8), 1), tdc.dataloader(batch_size=4, rank=1, world_size=2)
     list(islice(loader, 7))
     resumed.load_state_dict(loader.state_dict())
@@ -599,8 +599,10 @@ def test_packed_blocks_are_the_tokenizers_ids_joined(kind, roberta, real_data):
     joined += [roberta.pad_token_id] * (-len(joined) % 128)
     expected = [joined[start : start + 128] for start in range(0, len(joined) - 127, 128)]
     assert stored(tdc, column="input_ids") == expected
-    assert ids(tdc.dataloader(shuffle=False)) == list(map(tuple, expected))
-    assert Counter(map(len, ids(tdc.dataloader()))) == {128: len(expected)}
+    *whole, last = expected
+    last = [token for token in last if token != roberta.pad_token_id]
+    assert ids(tdc.dataloader(shuffle=False)) == list(map(tuple, [*whole, last]))
+    assert Counter(map(len, ids(tdc.dataloader()))) == {128: len(whole), len(last): 1}
 
 
 @pytest.mark.parametrize("mlm", [False, True])
