@@ -393,14 +393,14 @@ def test_a_state_from_another_order_is_refused(tdc):
             tdc.dataloader().load_state_dict(broken)
 
 
-def test_only_rows_that_are_handed_out_are_transformed(kind, small):
+def test_only_rows_that_are_handed_out_are_augmented(kind, small):
     transformed = []
 
     def note(text):
         transformed.append(int(text.split()[0]))
         return text
 
-    tdc = prepared(kind, small, content_transformations=note, compare="raw")  # the default split cleans every row
+    tdc = prepared(kind, small, content_augmentations=note)
     loader, resumed = at_epoch(tdc.dataloader(batch_size=8), 1), tdc.dataloader(batch_size=4, rank=1, world_size=2)
     list(islice(loader, 7))
     resumed.load_state_dict(loader.state_dict())
