@@ -65,6 +65,7 @@ from that_nlp_library.core.tasks.task import (
     token_features,
 )
 from ..tokens.encoder import Encoder, TransformersEncoder
+from ..tokens.truncation import Cut
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #5c6d26e2
 def _is_conll(inp: Any, options: ReadOptions) -> bool:
@@ -201,6 +202,8 @@ def _tokenized(
     bare = Ragged(by_word.values, by_word.offsets[numbers.offsets])
     encoder.measure([bare], counts)
     cut = encoder.cut([bare])
+    if cut.rows is not None and len(cut.rows) == len(words):  # each row is one window, so nothing need be copied
+        cut = Cut([None])
     kept = cut(0, bare.with_values(_on_first_tokens(numbers.values, by_word, -1)))
     tokens = encoder.assemble([cut(0, bare)]) | {"word_ids": encoder.beside([kept], -1).to_arrow(pa.int32())}
     if tags is None:
