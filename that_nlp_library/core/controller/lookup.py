@@ -13,25 +13,29 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from ..base.columns import ROW
 from ..base.errors import InputError, InputTypeError
 from .rows import Rows
 from ..reporting.explain import Explanation, explain_new, explain_row
 
 # %% ../../../nbs/core/controller/lookup.ipynb #8ccae4a0
-def selected_row(rows: Rows, split: str, number: int) -> tuple[pa.Table, pa.Table | None]:
-    "`rows.row`, with an error that says why if there is no such row."
+def _check_has_rows(rows: Rows, split: str, number: int) -> None:
     if split not in (rows.ddict or ()):
         fix = f"The splits are {list(rows.ddict)}" if rows.ddict else "Pass a text instead"
         raise InputError(f"This controller has no processed {split!r} split to take row {number} from. {fix}.")
     if rows.stage(split, rows.plan).packs:
         raise InputError("With pack a row of main_ddict is a block of many texts. Pass a text instead.")
+
+
+def selected_row(rows: Rows, split: str, number: int) -> tuple[pa.Table, pa.Table | None]:
+    "`rows.row`, with an error that says why if there is no such row."
+    _check_has_rows(rows, split, number)
     return rows.row(split, number)
 
 
 def origin(rows: Rows, split: str, number: int) -> dict[str, Any]:
     "The file and the row behind a row of `split`."
-    row = selected_row(rows, split, number)[0][ROW][0].as_py()
+    _check_has_rows(rows, split, number)
+    row = rows.source_row(split, number)
     return dict(zip(("file", "row"), rows.names(split).locate(row), strict=True))
 
 
@@ -63,6 +67,6 @@ def explain(rows: Rows, row_or_text: Any, split: str) -> Explanation:
         )
     number = int(row_or_text)
     selected, stored = selected_row(rows, split, number)
-    return explain_row(
-        rows.stage(split, rows.plan), number if number >= 0 else number + len(rows.ddict[split]), selected, stored
-    )
+    if number < 0:
+        number += len(rows.ddict[split])
+    return explain_row(rows.stage(split, rows.plan), number, selected, stored)

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import Dataset
 
-from ..base.columns import COPY
+from ..base.columns import COPY, ROW
 from ..base.errors import InputError, InputTypeError
 from ..base.row_names import RowNames
 from ..base.spool import spool
@@ -110,6 +110,14 @@ class Rows(ABC):
         "The finished rows of `split` in epoch 0."
         feed = self.feed(split)
         yield from feed.finished(rechunk(feed.ordered(Order()), feed.task_rows, 1), 0)
+
+    def train_labels(self) -> Iterator[pa.Table]:
+        "The selected train rows, with at least their label columns."
+        return self.selected("train")
+
+    def source_row(self, split: str, number: int) -> int:
+        "The number in its source of the row behind `ddict[split][number]`."
+        return self.row(split, number)[0][ROW][0].as_py()
 
     def rows_at_hand(self) -> Iterator[pa.Table]:
         "The finished rows that cost little to look at: all that are stored, and the first of a train stream."

@@ -11,23 +11,26 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
 from ..base.errors import DataWarning, InputTypeError
-from ..base.tally import ENGINE, Tally
+from ..base.row_names import RowNames
+from ..base.tally import ENGINE
 from ..controller.rows import Rows
 from ..plan.plan import Plan
-from .out_folder import RECORD, Draft, OutFolder
-from .shards import Shard, write_shards
+from .card import card_for
+from .out_folder import CARD, Draft, OutFolder
+from .shards import Output, write_shards
 from ..read.sources import SPLITS
 from ..reporting.report import make_report
 from ..reporting.report_rows import Coverage
 from ..select.count_warnings import warn_of_counts
 from ..select.executors import Executor
 from ..select.survey import settle
+from ..storage.prepared_folder import RECORD, declaration_checksum
 from ..storage.saving import Saved, write_saved
 from ..text_steps.step import step_to_json
 from ..tokens.encoder import Encoder
@@ -41,28 +44,45 @@ def _write_report(cover: Callable[[], Coverage], folder: Path) -> str | None:
         return None
 
 
-def _describe(
-    saved: Saved, shards: list[Shard], tally: Tally, cover: Callable[[], Coverage], draft: Draft
-) -> dict[str, Any]:
-    draft.check({shard.name: shard.size for shard in shards})
-    plan, splits = saved.plan, [split for split in SPLITS if any(shard.split == split for shard in shards)]
-    summary: dict[str, Any] = {
-        "rows": {split: sum(shard.rows for shard in shards if shard.split == split) for split in splits},
-        "dropped": tally.dropped(),
+def _summary(plan: Plan, output: Output) -> dict[str, Any]:
+    rows = {split: sum(shard.rows for shard in output.shards if shard.split == split) for split in SPLITS}
+    return {
+        "rows": {split: count for split, count in rows.items() if count},
+        "dropped": output.tally.dropped(),
         "classes": {head.name: head.classes for head in plan.task.label_heads if not head.regression},
-        "shards": {shard.name: shard.rows for shard in shards},
+        "shards": {shard.name: shard.rows for shard in output.shards},
     }
-    # The saved declaration is for inference, so it leaves these out.
-    augmentations = [step_to_json(step, lambda user_step: user_step.name) for step in plan.spec.augmentations]
-    record = {"written_by": f"that_nlp_library {__version__}", "augmentations": augmentations, **summary}
+
+
+def _record(plan: Plan, output: Output, sources: dict[str, RowNames], folder: Path) -> dict[str, Any]:
+    return {
+        "written_by": f"that_nlp_library {__version__}",
+        # The saved declaration is for inference, so it leaves these out.
+        "augmentations": [step_to_json(step, lambda user_step: user_step.name) for step in plan.spec.augmentations],
+        **_summary(plan, output),
+        "selected": [file.name for file in output.selected],
+        "sources": {split: asdict(names) for split, names in sources.items()},
+        "declaration": declaration_checksum(folder),
+        "checksums": {file.name: file.checksum for file in (*output.shards, *output.selected)},
+    }
+
+
+def _describe(
+    saved: Saved, output: Output, sources: dict[str, RowNames], out: OutFolder, draft: Draft
+) -> dict[str, Any]:
+    draft.check({file.name: file.size for file in (*output.shards, *output.selected)})
+    summary = _summary(saved.plan, output)
+    engines = (note.removeprefix(ENGINE) for note in output.tally.noted() if note.startswith(ENGINE))
+    summary["tokenized_by"] = "; ".join(engines)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        write_saved(replace(saved, plan=saved.plan.for_inference()), folder)
+        record = _record(saved.plan, output, sources, folder)
         (folder / RECORD).write_text(json.dumps(record, indent=1, ensure_ascii=False, default=repr), encoding="utf-8")
-        write_saved(replace(saved, plan=plan.for_inference()), folder)
-        summary["tokenized_by"] = "; ".join(n.removeprefix(ENGINE) for n in tally.noted() if n.startswith(ENGINE))
-        summary["report"] = _write_report(cover, folder)
+        summary["report"] = _write_report(output.cover, folder)
+        (folder / CARD).write_bytes(card_for(output.shards, out.read(CARD)))
         draft.copy_in(folder)
-    warn_of_counts(plan.task, tally)
+    warn_of_counts(saved.plan.task, output.tally)
     return summary
 
 # %% ../../../nbs/core/prepare/prepare.ipynb #0bc4d405
@@ -85,5 +105,6 @@ def prepare(
             settle(selection := rows.selection(), executor)
             plan = Plan(rows.spec, selection.heads, encoder)
             stages = {split: rows.stage(split, plan) for split in selection.origins}
-            shards, tally, cover = write_shards(selection, stages, executor, draft)
-        return _describe(Saved(plan, rows.settings), shards, tally, cover, draft)
+            output = write_shards(selection, stages, executor, draft)
+        sources = {split: rows.sources[origin].names for split, origin in selection.origins.items()}
+        return _describe(Saved(plan, rows.settings), output, sources, out, draft)
