@@ -90,6 +90,8 @@ def test_a_target_is_cut_only_at_its_own_limit(roberta):
         _, (whole, cut) = train(rows, Seq2Seq("en", "de"), roberta, max_length=8)
     assert whole["labels"] == roberta(rows["de"][0])["input_ids"]
     assert cut["labels"] == roberta(rows["de"][1], truncation=True)["input_ids"][:-1]
+    tdc, kept = train(rows, Seq2Seq("en", "de"), roberta, max_length=8, truncation="drop")
+    assert (kept["labels"][:], tdc.dropped) == ([whole["labels"]], {"too long a target": 1})
 
 
 # Each family's template, with «» around what the assistant writes. transformers' own mask needs those as markers.

@@ -73,7 +73,7 @@ def _has_layout(source: Source) -> bool:
 
 # %% ../../../nbs/core/tasks/chat.ipynb #fef12e50
 def _whole_messages(examples: list[Example]) -> pa.Array:
-    spelled = pa.array([to_json(example.messages) for example in examples], pa.string())
+    spelled = pa.array([example.spelled or to_json(example.messages) for example in examples], pa.string())
     return pa.ExtensionArray.from_storage(pa.json_(), spelled)
 
 

@@ -245,11 +245,11 @@ class _Masker:
         return any_of(token.content for token in added if token.special or token.content in self.template.source)
 
     def _disguised(self, conversation: Conversation) -> Conversation:
-        messages = [
-            m if len(m) == 2 and not self._tokens.search(m["content"]) else disguised(m, self._tokens)
-            for m in conversation.messages
-        ]
-        return Conversation(messages, disguised(conversation.tools, self._tokens))
+        messages, tools, _ = conversation
+        spells = self._tokens.search
+        if tools or any(len(message) > 2 or spells(message["content"]) for message in messages):
+            return Conversation(disguised(messages, self._tokens), disguised(tools, self._tokens))
+        return conversation
 
     def _framed(self, conversation: Conversation, text: str, prompting: bool) -> Rendered | None:
         messages = conversation.messages

@@ -57,7 +57,8 @@ from ..tokens.truncation import Cut, Template
 # %% ../../../nbs/core/tasks/writing.ipynb #79862238
 STORED, _WHOLE, _ASKED = (f"{HIDDEN}_{name}" for name in ("json", "whole", "first"))
 _ANSWERED = f"{HIDDEN}_answered"  # whether a row has something to train on; a test set of prompts lacks the column
-to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+_DECODER = json.JSONDecoder()
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
 class Example(NamedTuple):
@@ -68,24 +69,38 @@ class Example(NamedTuple):
     tools: Any = None
     is_plain: bool = False
     template_args: Any = None
+    spelled: str | None = None  # the messages as JSON, for as long as they are as they were stored
+
+    def stored(self) -> str:
+        "As the selected rows keep it."
+        return to_json(self[:5] if self.template_args else self[:4])
+
+    @classmethod
+    def from_stored(cls, text: str) -> "Example":
+        messages, end = _DECODER.raw_decode(text, 1)
+        first, tools, is_plain, *args = _DECODER.decode("[" + text[end + 1 :])
+        return cls(messages, first, tools, is_plain, args[0] if args else None, text[1:end])
 
     def trained(self, train_on: str) -> list[int]:
         "The numbers of the messages that have a loss."
-        turns = [at for at in range(self.trained_from, len(self.messages)) if self.messages[at]["role"] == "assistant"]
+        first = self.trained_from
         if train_on == "last":
-            turns = turns[-1:]
-        return [at for at in turns if is_answer(self.messages[at]) and self.messages[at].get("weight") != 0]
+            first = max([first, *(at for at, message in enumerate(self.messages) if message["role"] == "assistant")])
+        return [at for at, m in enumerate(self.messages) if at >= first and is_answer(m) and m.get("weight") != 0]
 
     def each_turn(self) -> list["Example"]:
         "One example for each trained message, with the conversation up to it."
-        return [self._replace(messages=self.messages[: at + 1], trained_from=at) for at in self.trained("each")]
+        return [
+            self._replace(messages=self.messages[: at + 1], trained_from=at, spelled=None)
+            for at in self.trained("each")
+        ]
 
 # %% ../../../nbs/core/tasks/writing.ipynb #82e92911
 class _TurnBatch(TextBatch):
     "The user's turns of some conversations."
 
     def __init__(self, table: pa.Table) -> None:
-        self.examples = [Example(*json.loads(row)) for row in strings_of(table[STORED])]
+        self.examples = list(map(Example.from_stored, strings_of(table[STORED])))
         turns = [
             (row, message)
             for row, example in enumerate(self.examples)
@@ -103,6 +118,7 @@ class _TurnBatch(TextBatch):
 
     def edit(self, columns: list[list[str]], augmented: bool) -> None:
         self.columns = columns
+        self.examples = [example._replace(spelled=None) for example in self.examples]
         for message, text in zip(self.turns, columns[0], strict=True):
             message["content"] = text
 
@@ -259,7 +275,7 @@ class _Examples(Task):
     def screen(self, rows: Candidates) -> None:
         examples = self._examples(rows)
         compared = list(map(self._compared, examples))
-        rows.put(STORED, pa.array([to_json(e if e.template_args else e[:4]) for e in examples], pa.string()))
+        rows.put(STORED, pa.array([example.stored() for example in examples], pa.string()))
         rows.put(_WHOLE, pa.array([whole for whole, _ in compared], pa.string()))
         rows.put(_ASKED, pa.array([asked for _, asked in compared], pa.string()))
         if rows.split == "test":
