@@ -203,7 +203,9 @@ class Seq2Seq(Task):
         return labels
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
-        columns = {self.source: batch.arrays()[0]} | {self.target: targets for targets in self.labels(batch.table)}
+        columns = {self.source: batch.arrays()[0]}
+        if _TARGET in batch.table.column_names:
+            columns[self.target] = batch.table[_TARGET]
         if not isinstance(encoder, TransformersEncoder):
             return Finished(columns)
         columns |= encoder.encode([[self.prefix + text for text in batch.columns[0]]], counts)[0]
