@@ -117,6 +117,14 @@ def test_blank_and_emptied_texts_are_dropped(kind, metadatas):
     assert len(tdc.prepare_test_dataset(rows)) == 3
 
 
+@both
+def test_blank_texts_of_other_tasks_and_blank_lines(kind, tmp_path):
+    with pytest.warns(DataWarning, match="1 with no text"):
+        assert len(run(kind, {"a": ["x", " "], "b": ["y", "z"]}, task=tasks.Seq2Seq("a", "b"))[1]["train"]) == 1
+    (tmp_path / "book.txt").write_text("One\n \n\nTwo\n")
+    assert run(kind, tmp_path / "book.txt", "text")[0].dropped == {"no text": 2}
+
+
 def test_the_steps_that_selection_skips_never_empty_a_text():
     letters = [chr(code) for code in range(33, 0x3000) if chr(code).isprintable() and not chr(code).isspace()]
     for step in tfm.normalize_text, tfm.normalize_whitespace, tfm.normalize_unicode, tfm.replace_urls, str.lower:
@@ -169,6 +177,9 @@ def test_classes_are_those_after_the_filters(kind):
     rows = {"text": ["so soft", "no", "so warm"], "y": ["a", "b", "c"]}
     with pytest.warns(DataWarning, match=r"classes \['b'\]"):
         assert run(kind, rows, "text", "y", filter_cleaned=filters.min_words(2))[0].label_lists == [["a", "c"]]
+    rows["spans"] = [[[0, 2, name]] for name in "ABC"]
+    tdc, _ = run(kind, rows, task=tasks.Spans(), filter_cleaned=filters.min_words(2))
+    assert tdc.label_lists == [["O", "B-A", "B-C", "I-A", "I-C"]]
 
 
 @both

@@ -21,7 +21,7 @@ import pytest
 from datasets import ClassLabel, Dataset
 
 from that_nlp_library.core.read import file_paths
-from that_nlp_library.core.read.file_source import FileSource
+from that_nlp_library.core.read.file_tables import FileTables
 from that_nlp_library.core.read.read_options import ReadOptions
 from that_nlp_library.files import read_table
 from that_nlp_library.text_main import TextDataController
@@ -47,7 +47,7 @@ def save(tmp_path):
 
 def declared(paths, needed=NAMES, block_bytes=2**20, skipped=None, optional=(), **options):
     """The rows as a controller gets them."""
-    source = FileSource(paths, ReadOptions(**options), needed, ["text"], optional, block_bytes=block_bytes)
+    source = FileTables(paths, ReadOptions(**options), needed, ["text"], optional, block_bytes=block_bytes)
     tables = list(pickle.loads(pickle.dumps(source)).tables(skipped))
     assert all(table.schema == source.schema for table in tables)
     return [row for table in tables for row in table.to_pylist()]
@@ -142,7 +142,7 @@ def test_class_labels_of_parquet_survive_and_must_agree(tmp_path):
         rows = Dataset.from_dict({"text": ["Soft"], "Label": [1]}).cast_column("Label", ClassLabel(names=classes))
         rows.to_parquet(tmp_path / f"{name}.parquet")
     assert read_table(tmp_path / "a.parquet").features["Label"].names == ["bad", "good"]
-    schema = FileSource(tmp_path / "a.parquet", ReadOptions(), ["label"]).schema
+    schema = FileTables(tmp_path / "a.parquet", ReadOptions(), ["label"]).schema
     assert Dataset(schema.empty_table()).features["label"].names == ["bad", "good"]
     with pytest.raises(ValueError, match=r"b\.parquet numbers the classes of 'Label'"):
         read_table(tmp_path)
@@ -370,7 +370,7 @@ def test_a_web_server(save, tmp_path):
         url = f"http://127.0.0.1:{server.server_port}"
         try:
             assert declared(f"{url}/a.csv.gz?key=1") == declared(f"{url}/a.parquet") == ROWS
-            local, remote = (FileSource(f"{at}/a.csv.gz", ReadOptions()) for at in (tmp_path, url))
+            local, remote = (FileTables(f"{at}/a.csv.gz", ReadOptions()) for at in (tmp_path, url))
             assert local.digest(False) == remote.digest(False)
             with pytest.raises(FileNotFoundError):
                 declared(f"{url}/b.csv")
@@ -381,7 +381,7 @@ def test_a_web_server(save, tmp_path):
 def test_closing_a_stream_closes_its_file(save):
     psutil = pytest.importorskip("psutil")
     path = save(CLEAN)
-    tables = FileSource(path, ReadOptions(), block_bytes=20).tables()
+    tables = FileTables(path, ReadOptions(), block_bytes=20).tables()
     next(tables)
     assert str(path) in [file.path for file in psutil.Process().open_files()]
     tables.close()
@@ -390,7 +390,7 @@ def test_closing_a_stream_closes_its_file(save):
 
 def test_digests_follow_content_and_options_only(save, monkeypatch):
     def digest(path, whole, **options):
-        return FileSource(path, ReadOptions(**options), ["text"], ["text"]).digest(whole)
+        return FileTables(path, ReadOptions(**options), ["text"], ["text"]).digest(whole)
 
     content = "text\n" + "Soft\n" * 100_000
     first, copy = save(content, "a.csv"), save(content, "other/b.csv")

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from that_nlp_library.core.read.file_source import FileSource
+from that_nlp_library.core.read.file_tables import FileTables
 from that_nlp_library.core.read.read_options import ReadOptions
 
 BLOCKS = st.integers(1, 60) | st.just(2**20)
@@ -26,7 +26,7 @@ def read(tmp_path_factory):
     def read(text, needed, block_bytes=2**20, name="data.csv", skipped=None, as_text=True, **options):
         (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         text_columns = needed if needed and as_text else ()
-        source = FileSource(folder / name, ReadOptions.of(options), needed, text_columns, block_bytes=block_bytes)
+        source = FileTables(folder / name, ReadOptions.of(options), needed, text_columns, block_bytes=block_bytes)
         return [list(row.values()) for table in source.tables(skipped) for row in table.to_pylist()]
 
     return read

@@ -12,7 +12,7 @@ import pytest
 from that_nlp_library import Mix, TextDataController, TextDataControllerStreaming, tasks
 from that_nlp_library.core.batches import ordering
 from that_nlp_library.core.read import cutting, stretch
-from that_nlp_library.core.read.file_sources import Files
+from that_nlp_library.core.read.file_sources import FileSource
 from that_nlp_library.core.select import selection
 from that_nlp_library.core.tokens.word_tokenizer import WordTokenizer
 from that_nlp_library.errors import InputError, StepError
@@ -143,7 +143,7 @@ def test_rules_that_do_not_depend_on_each_other_share_a_pass(monkeypatch):
     inp = {split: f"{split}.csv" for split in ("train", "validation", "test")}
     for split, name in inp.items():
         write(name, [f"{split} {n}" for n in range(20)])
-    passes, read = Counter(), Files.read
-    monkeypatch.setattr(Files, "read", lambda self, *given: passes.update([self.name]) or read(self, *given))
+    passes, read = Counter(), FileSource.read
+    monkeypatch.setattr(FileSource, "read", lambda self, *given: passes.update([self.name]) or read(self, *given))
     assert TextDataControllerStreaming(inp, "text", "y", **QUIET).label_lists == [["a", "b"]]
     assert passes == dict.fromkeys(inp.values(), 1)

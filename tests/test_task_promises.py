@@ -11,7 +11,7 @@ from datasets import load_dataset
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
-from that_nlp_library.core.read import pieces
+from that_nlp_library.core.read import cutting
 from that_nlp_library.tasks import Answers, Chat, Completion, Seq2Seq, Spans, Texts, TokenTags
 from that_nlp_library.text_augmentation import keyboard_typos
 
@@ -89,7 +89,7 @@ def test_the_same_rows_everywhere(case, make, files, tmp_path, monkeypatch):
     assert loaded.prepare_test_dataset(files).to_list() == tdc.prepare_test_dataset(files).to_list()
     assert str(loaded.explain(example(3))) == str(tdc.explain(example(3)))
 
-    monkeypatch.setattr(pieces, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(cutting, "_LEAST_BYTES", 2**12)
     _, typed, name, tokens, _ = CASES[case]
     words = [
         files,

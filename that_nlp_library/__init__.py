@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .core.read.sources import Mix
+    from .core.read.inputs import Mix
     from .text_main import TextDataController
     from .text_main_streaming import TextDataControllerStreaming
 
 __all__ = ["Mix", "TextDataController", "TextDataControllerStreaming"]
 _HOMES = {"TextDataController": ".text_main", "TextDataControllerStreaming": ".text_main_streaming"}
-_HOMES["Mix"] = ".core.read.sources"
+_HOMES["Mix"] = ".core.read.inputs"
 
 
 def __getattr__(name: str) -> Any:

@@ -18,8 +18,8 @@ from .core.base.errors import DataWarning, InputTypeError
 from .core.base.spool import as_dataset, spool
 from .core.batches.shards import check_rank, get_shard_range
 from .core.read.file_paths import Paths
-from .core.read.file_source import FileSource
 from .core.read.file_sources import ClassFolders, SideBySide
+from .core.read.file_tables import FileTables
 from .core.read.memory_sources import features_of
 from .core.read.read_options import ReadOptions
 from .core.read.source import Input
@@ -67,7 +67,7 @@ def read_table(
         na_values=na_values,
         records=records,
     )
-    source = FileSource(paths, options, scan_all=True)
+    source = FileTables(paths, options, scan_all=True)
     skipped: Counter[str] = Counter()
     table = spool(source.tables(skipped), source.schema)
     if skipped:

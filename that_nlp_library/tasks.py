@@ -8,10 +8,10 @@ __all__ = ['TokenTags', 'Spans', 'Answers', 'Seq2Seq', 'Chat', 'Completion', 'Te
 # %% ../nbs/api/tasks.ipynb #b46e1d69
 from .core.tasks.answers import Answers
 from .core.tasks.chat import Chat
-from .core.tasks.classification import Texts
 from .core.tasks.completion import Completion
 from .core.tasks.seq2seq import Seq2Seq
 from .core.tasks.spans import Spans
+from .core.tasks.texts import Texts
 from .core.tasks.token_tags import TokenTags
 
 # %% ../nbs/api/tasks.ipynb #75da4a71

@@ -11,8 +11,8 @@ from typing import Any
 from datasets import DatasetDict
 
 from . import tasks, text_augmentation, text_transformation  # noqa: F401 - they register what saves name
+from .core.base.pool import WorkerDied
 from .core.base.user_functions import StepError
-from .core.base.workers import WorkerDied
 from .core.controller.controller import Controller
 from .core.controller.memory_rows import MemoryRows
 from .core.plan.plan import encoder_for

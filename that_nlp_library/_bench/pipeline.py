@@ -26,7 +26,7 @@ from transformers import AutoTokenizer
 from .. import glue
 from ..core.base.arguments import positive
 from ..core.base.columns import require_columns
-from ..core.read.file_source import FileSource
+from ..core.read.file_tables import FileTables
 from ..core.read.glue_tasks import Task, find_file, resolve
 from ..core.read.read_options import ReadOptions
 from ..files import read_table
@@ -74,7 +74,7 @@ def _glue_table(task: Task, split: str, data_dir: Any) -> tuple[pa.Table, list[s
         return glue._from_hub(task, split, retries=2).data.table, [*task.hub_texts, "label"]
     columns = {"sentence": 3, "label": 1} if task.name == "cola" and split != "test" else None
     usual, options = [*task.file_texts, task.file_label], ReadOptions(sep="\t", quoting=False, columns=columns)
-    source = FileSource(find_file(data_dir, task, split), options, usual, task.file_texts, scan_all=True)
+    source = FileTables(find_file(data_dir, task, split), options, usual, task.file_texts, scan_all=True)
     return pa.concat_tables([source.schema.empty_table(), *source.tables()]), usual
 
 

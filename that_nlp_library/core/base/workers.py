@@ -18,11 +18,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from .after_fork import settle_in_child  # noqa: F401
 from .arguments import positive
-from .pool import Pool, WorkerDied, start_method  # noqa: F401
-from .pool import pickled as _message  # noqa: F401
-from .pool import pickled_failure as _failure  # noqa: F401
+from .pool import Pool, start_method
 
 # %% ../../../nbs/core/base/workers.ipynb #f4ff0a7c
 def _quota(root: Path) -> float:

@@ -17,9 +17,10 @@ import pyarrow as pa
 import torch
 from torch.utils.data import IterableDataset
 
+from ..base.after_fork import settle_in_child
 from ..base.bookmark import START, Bookmark
 from ..base.errors import InputTypeError
-from ..base.workers import settle_in_child, this_worker
+from ..base.workers import this_worker
 from .collate import Collator
 from .feeds import Feed, Order
 from .loader_state import END, Place

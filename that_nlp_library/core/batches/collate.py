@@ -18,7 +18,7 @@ from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of
 from .feeds import Feed
 from ..plan.plan import Plan
-from ..tasks.task import BatchFormat
+from ..tasks.finished import BatchFormat
 from ..tokens.encoder import no_pad_token
 
 # %% ../../../nbs/core/batches/collate.ipynb #7b406326

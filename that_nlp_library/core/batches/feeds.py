@@ -52,7 +52,7 @@ def as_stored(selected: pa.Table) -> pa.Table:
 def raw_lengths(table: pa.Table, spec: Spec) -> NDArray[Any]:
     "The characters of text and metadata in each selected row."
     texts = spec.task.texts(table) + [
-        table[name] for name in dict.fromkeys(spec.metadatas) if name not in spec.task.inputs
+        table[name] for name in dict.fromkeys(spec.metadatas) if name not in spec.task.reads.inputs
     ]
     return np.sum([pc.utf8_length(column).fill_null(0).to_numpy() for column in texts], axis=0)
 

@@ -59,7 +59,7 @@ def _check_sizes(model: Any, tables: Iterable[pa.Table], pad_id: int | None) -> 
 
 # %% ../../../nbs/core/batches/model_check.ipynb #3456c681
 def _check_classes(model: Any, plan: Plan) -> None:
-    heads = plan.task.label_heads
+    heads = plan.task.labelling.outputs
     if len(heads) != 1 or not type(model).__name__.endswith(("ForSequenceClassification", "ForTokenClassification")):
         return
     ours = [str(name) for name in heads[0].classes or [heads[0].name]]

@@ -15,9 +15,10 @@ import pyarrow as pa
 from datasets import DatasetInfo, Features, IterableDataset
 from datasets.iterable_dataset import DataSourcesShufflingDisallowed, _BaseExamplesIterable
 
+from ..base.after_fork import settle_in_child
 from ..base.tables import between
 from ..base.tally import with_progress
-from ..base.workers import settle_in_child, this_worker
+from ..base.workers import this_worker
 from .feeds import Order
 from .stream_feed import StreamFeed
 

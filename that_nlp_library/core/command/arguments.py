@@ -24,7 +24,7 @@ from ..base.errors import InputError
 from .options import CONTROLLER, READING, TOKENS, Option, UsageError
 from .syntax import parse_call, parse_filter, parse_step
 from ..prepare.out_folder import RECORD
-from ..read.sources import Mix
+from ..read.inputs import Mix
 from ..text_steps.step import step_from_json
 
 # %% ../../../nbs/core/command/arguments.ipynb #c7a57059

@@ -22,7 +22,7 @@ from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import make_spec
 from ..process.inference import TestSets, columns_from_raws
-from ..read.sources import standard_split
+from ..read.inputs import standard_split
 from ..storage.saving import Saved, read_saved, write_saved
 
 # %% ../../../nbs/core/controller/controller.ipynb #ee7d712d
@@ -150,20 +150,22 @@ class Controller:
     @property
     def label_lists(self) -> list[list[Any]]:
         "One list of classes for each head; a regression's is empty."
-        return [list(head.classes) for head in self._rows.plan.task.label_heads]
+        return [list(head.classes) for head in self._rows.plan.task.labelling.outputs]
 
     @property
     def id2label(self) -> Any:
         "`{id: name}` for a model's configuration. With several heads, a dict of those by column."
         task = self._rows.plan.task
-        return task.by_head([dict(enumerate(map(str, head.classes or [head.name]))) for head in task.label_heads])
+        return task.labelling.by_head(
+            [dict(enumerate(map(str, head.classes or [head.name]))) for head in task.labelling.outputs]
+        )
 
     @property
     def label2id(self) -> Any:
         "The inverse of `id2label`."
         task = self._rows.plan.task
-        return task.by_head(
-            [{str(c): i for i, c in enumerate(head.classes or [head.name])} for head in task.label_heads]
+        return task.labelling.by_head(
+            [{str(c): i for i, c in enumerate(head.classes or [head.name])} for head in task.labelling.outputs]
         )
 
     @property
@@ -172,10 +174,10 @@ class Controller:
         import torch
 
         task = self._rows.plan.task
-        weights = task.class_weights(
+        weights = task.labelling.class_weights(
             self._rows.selected("train"), self._rows.finished("train") if self._plan.encoder else None
         )
-        return task.by_head([None if values is None else torch.from_numpy(values) for values in weights])
+        return task.labelling.by_head([None if values is None else torch.from_numpy(values) for values in weights])
 
     def decode(
         self,

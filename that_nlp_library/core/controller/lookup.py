@@ -43,7 +43,7 @@ def _refuse_finished(rows: Rows, row: dict[str, Any], split: str) -> None:
     spec = rows.spec
     same_columns = any(set(dataset.column_names) == set(row) for dataset in (rows.ddict or {}).values())
     if "input_ids" in row or (
-        same_columns and "label" in row and "label" not in spec.task.label_columns and spec.task.head_specs
+        same_columns and "label" in row and "label" not in spec.task.reads.labels and spec.task.head_specs
     ):
         raise InputError(
             "This row is already processed, and its raw text is not known. Pass its number, as in "
@@ -59,7 +59,7 @@ def explain(rows: Rows, row_or_text: Any, split: str) -> Explanation:
             split, row_or_text = place
         else:
             _refuse_finished(rows, row_or_text, split)
-    if isinstance(row_or_text, str | dict) or (isinstance(row_or_text, list) and rows.spec.task.labels_on_tokens):
+    if isinstance(row_or_text, str | dict) or (isinstance(row_or_text, list) and rows.spec.task.labelling.is_on_tokens):
         return explain_new(rows.plan, rows.read_options, row_or_text)
     if not isinstance(row_or_text, Integral) or isinstance(row_or_text, bool):
         raise InputTypeError(

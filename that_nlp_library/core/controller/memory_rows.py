@@ -40,6 +40,7 @@ from ..select.stored_splits import select_all, train_rows
 from ..storage.cache import cached
 from ..storage.saving import Saved
 from ..tasks.heads import Head
+from ..tasks.task import on_finished_rows, token_columns
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/controller/memory_rows.ipynb #e9801ee6
@@ -98,9 +99,9 @@ class MemoryRows(Rows):
 
     def tokenize(self, encoder: Encoder, trn_size: int | float | None) -> DatasetDict:
         "Tokenize the texts of `ddict`, which the user may have changed."
-        before, task = self.run if self.ddict else None, self.spec.task.on_finished_rows()
+        before, task = self.run if self.ddict else None, on_finished_rows(self.spec.task)
         if before is None or any(
-            self.spec.task.inputs[0] not in table.column_names for table in before.tables.values()
+            self.spec.task.reads.inputs[0] not in table.column_names for table in before.tables.values()
         ):
             raise InputError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
         if task and self.stage("train", self.plan).changes_rows:
@@ -127,7 +128,7 @@ class MemoryRows(Rows):
                 run.selected.update({split: run.selected[split].slice(0, size)} if split in run.selected else {})
             if task:
                 stage = TextStage(Plan(Spec(task), (), encoder), split, RowNames(f"main_ddict[{split!r}]"))
-                old = self.plan.encoder and self.plan.task.token_columns(self.plan.encoder)
+                old = self.plan.encoder and token_columns(self.plan.task, self.plan.encoder)
                 rows = table.drop_columns(old or []).append_column(ROW, [np.arange(len(table))])
             else:
                 stage, rows = self.stage(split, replace(self.plan, encoder=encoder)), run.selected[split]
@@ -179,7 +180,7 @@ class MemoryRows(Rows):
 
     def find(self, row: dict[str, Any], split: str) -> tuple[str, int] | None:
         for name in sorted(self.ddict or (), key=split.__ne__):
-            table, first = self.run.tables[name], self.spec.task.inputs[0]
+            table, first = self.run.tables[name], self.spec.task.reads.inputs[0]
             if set(table.column_names) == set(row) and isinstance(row.get(first), str):
                 for number in np.flatnonzero(pc.equal(table[first], row[first])).tolist():
                     if repr(table.slice(number, 1).to_pylist()[0]) == repr({k: row[k] for k in table.column_names}):

@@ -27,9 +27,9 @@ from ..batches.feeds import Feed, Order, TableFeed
 from ..plan.plan import Plan
 from ..plan.spec import Spec
 from ..process.text_stage import TextStage
+from ..read.inputs import open_sources, standard_split
 from ..read.read_options import ReadOptions
 from ..read.source import Source
-from ..read.sources import open_sources, standard_split
 from ..reporting.report_rows import Coverage
 from ..select.selection import Selection
 from ..select.split_rules import origins_of

@@ -29,9 +29,9 @@ from ..batches.stream_order import StreamOrder
 from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import Spec
-from ..read.file_sources import Files
+from ..read.file_sources import FileSource
+from ..read.inputs import SPLITS, open_sources
 from ..read.memory_sources import StreamSource
-from ..read.sources import SPLITS, open_sources
 from ..read.web_file import without_secrets
 from ..reporting.report_rows import Coverage, cover_stream
 from ..select.class_rules import FindClasses
@@ -144,7 +144,7 @@ class StreamRows(Rows):
 
     def store_in(self, saved: Saved) -> None:
         sources = self.given_sources
-        paths = {split: list(source.paths) for split, source in sources.items() if isinstance(source, Files)}
+        paths = {split: list(source.paths) for split, source in sources.items() if isinstance(source, FileSource)}
         if secret := [path for files in paths.values() for path in files if without_secrets(path) != path]:
             warnings.warn(
                 f"The URL of {without_secrets(secret[0])} may hold a password or a token, which is never saved. The "

@@ -14,8 +14,9 @@ from typing import Any
 
 from ..base.errors import InputError
 from .spec import TRAIN_ONLY, Spec
+from ..tasks.finished import IGNORED, BatchFormat
 from ..tasks.heads import Head
-from ..tasks.task import IGNORED, BatchFormat, Task
+from ..tasks.task import Mode, Task, changed, check_encoder
 from ..tokens.encoder import Encoder, TokenOptions, make_encoder
 
 # %% ../../../nbs/core/plan/plan.ipynb #2e5a57ba
@@ -30,9 +31,8 @@ class Plan:
     @cached_property
     def task(self) -> Task:
         "The spec's task, with its classes."
-        return self.spec.task.changed(
-            heads=self.heads, edits=bool(self.spec.metadatas or self.spec.transformations or self.spec.augmentations)
-        )
+        edits = bool(self.spec.metadatas or self.spec.transformations or self.spec.augmentations)
+        return changed(self.spec.task, heads=self.heads, mode=Mode(edits=edits))
 
     @property
     def tokenizing(self) -> Encoder:
@@ -66,11 +66,11 @@ def encoder_for(spec: Spec, tokenizer: Any, stride: int | bool | None = None, **
     "The encoder for a tokenizer and its `TokenOptions`. A `stride` of None is the task's default, and False is none."
     options.setdefault("lossless_packs", bool(options.get("pack")))
     given = TokenOptions(stride=None if stride is False else stride, **options)
-    encoder = make_encoder(tokenizer, given, spec.task.pair)
-    makes_windows = "windows by default" in spec.task.options and given.truncation is True and not given.pack
+    encoder = make_encoder(tokenizer, given, spec.task.reads.are_a_pair)
+    makes_windows = "windows by default" in spec.task.traits.options and given.truncation is True and not given.pack
     if stride is None and makes_windows and encoder.limit:
         encoder.options = replace(given, stride=encoder.limit // 4)
-    spec.task.check(encoder)
+    check_encoder(spec.task, encoder)
     if "date" not in options and (today := _date_for(spec.task, encoder)):
         encoder.options = replace(encoder.options, date=today)
     return encoder

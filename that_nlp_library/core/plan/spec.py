@@ -61,18 +61,18 @@ class Spec:
     @property
     def pairs_have_no_order(self) -> bool:
         "Whether the split and the leak checks take a pair of texts and its reverse for the same."
-        return self.task.pair and self.compare == "cleaned" and self.edition > 1
+        return self.task.reads.are_a_pair and self.compare == "cleaned" and self.edition > 1
 
     @property
     def text_columns(self) -> list[str]:
         "The columns that are text whatever they look like."
-        return list(dict.fromkeys([*self.task.text_columns, *self.metadatas]))
+        return list(dict.fromkeys([*self.task.reads.texts, *self.metadatas]))
 
     def used_columns(self, split: str, filtering: bool = True) -> tuple[list[str], list[str]]:
         "The columns, derived ones too, that the rows of `split` must have, and those that they may have."
         filtered = [column for column, _ in self.filters if filtering]
-        labels = self.task.label_columns
-        needed, optional = [*self.task.inputs, *self.metadatas], [*labels, *self.cols_to_keep]
+        labels = self.task.reads.labels
+        needed, optional = [*self.task.reads.inputs, *self.metadatas], [*labels, *self.cols_to_keep]
         if split == "test":
             needed += [column for column in filtered if column not in labels]
         else:
@@ -89,7 +89,7 @@ class Spec:
         (needed, optional), derived, task = self.used_columns(split, filtering), dict(self.derive), self.task
         needed, optional, text = (
             [c for c in names if c not in derived]
-            for names in (needed, optional, [*self.text_columns, *task.exact_columns])
+            for names in (needed, optional, [*self.text_columns, *task.reads.exact])
         )
         classes = [head.name for head in task.head_specs if not head.regression]
         everything = bool(self.derive or (filtering and self.row_filters))
@@ -99,9 +99,9 @@ class Spec:
             text,
             self.cols_to_keep,
             classes,
-            task.nested_columns,
+            task.reads.nested,
             everything,
-            verbatim=task.verbatim_columns,
+            verbatim=task.reads.verbatim,
             numbers=[head.name for head in task.head_specs if head.regression and not head.transform],
             opener=task.open,
         )
@@ -165,7 +165,7 @@ def _refuse_contradictions(spec: Spec) -> None:
 
 
 def _refuse_leaking_labels(spec: Spec) -> None:
-    labels = spec.task.label_columns
+    labels = spec.task.reads.labels
     if shown := [name for name in spec.metadatas if name in labels]:
         raise InputError(
             f"{shown[0]!r} is a label, so as metadata it would put the answer into each text. Leave it out of "
@@ -173,7 +173,7 @@ def _refuse_leaking_labels(spec: Spec) -> None:
             "metadatas",
         )
     rivals = [name for name in spec.cols_to_keep if name in ("labels", "label_ids") and name not in labels]
-    if rivals and (labels or spec.task.labels_on_tokens):
+    if rivals and (labels or spec.task.labelling.is_on_tokens):
         raise InputError(
             f"A Trainer would take the kept column {rivals[0]!r} for the labels. Leave it out of cols_to_keep, or "
             "keep it under another name, made with derive=.",

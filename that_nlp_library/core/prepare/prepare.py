@@ -24,7 +24,7 @@ from ..plan.plan import Plan
 from .card import card_for
 from .out_folder import CARD, Draft, OutFolder
 from .shards import Output, write_shards
-from ..read.sources import SPLITS
+from ..read.inputs import SPLITS
 from ..reporting.report import make_report
 from ..reporting.report_rows import Coverage
 from ..select.count_warnings import warn_of_counts
@@ -49,7 +49,7 @@ def _summary(plan: Plan, output: Output) -> dict[str, Any]:
     return {
         "rows": {split: count for split, count in rows.items() if count},
         "dropped": output.tally.dropped(),
-        "classes": {head.name: head.classes for head in plan.task.label_heads if not head.regression},
+        "classes": {head.name: head.classes for head in plan.task.labelling.outputs if not head.regression},
         "shards": {shard.name: shard.rows for shard in output.shards},
     }
 

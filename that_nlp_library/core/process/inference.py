@@ -14,6 +14,7 @@ from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
 from ..base.errors import DataWarning
@@ -25,12 +26,13 @@ from ..base.workers import Pace
 from ..plan.plan import Plan
 from .run import finish
 from .text_stage import TextStage
+from ..read.inputs import open_source
 from ..read.read_options import ReadOptions
-from ..read.sources import open_source
 from ..select.count_warnings import warn_of_counts
 from ..select.executors import Inline
 from ..select.selection import Selection, streamed
 from ..tasks.candidates import BAD_ROW
+from ..tasks.task import changed
 
 # %% ../../../nbs/core/process/inference.ipynb #3f9632bd
 def columns_from_raws(content: Any, plan: Plan) -> dict[str, list[Any]]:
@@ -39,7 +41,7 @@ def columns_from_raws(content: Any, plan: Plan) -> dict[str, list[Any]]:
     columns = plan.task.from_raws(content)
     if isinstance(content, Mapping):
         return columns
-    return dict.fromkeys(spec.metadatas, [None] * len(columns[spec.task.inputs[0]])) | columns
+    return dict.fromkeys(spec.metadatas, [None] * len(columns[spec.task.reads.inputs[0]])) | columns
 
 # %% ../../../nbs/core/process/inference.ipynb #2ccd6f6a
 class TestSets:
@@ -50,7 +52,7 @@ class TestSets:
     def __init__(self, plan: Plan, options: ReadOptions) -> None:
         self.plan, self.options = plan, options
         self._stage = TextStage(plan, "test")
-        self._stage.packs, self._stage.task = False, plan.task.changed(inferring=True)
+        self._stage.packs, self._stage.task = False, changed(plan.task, mode=plan.task.mode._replace(inferring=True))
         self._said: set[str] = set()
         self._template: Dataset | None = None
 
@@ -64,7 +66,8 @@ class TestSets:
         tables = streamed(selection, "test", tally, Inline())
         first = list(islice(tables, 2)) or [selection.schema("test").empty_table()]
         selected = first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
-        selected = self.plan.task.for_test_set(selected)
+        if (flag := self.plan.task.traits.labelled_flag) and not pc.any(selected[flag]).as_py():
+            selected = selected.drop_columns(flag)
         if skipped := {why.removeprefix(BAD_ROW): n for why, n in tally.dropped().items() if BAD_ROW in why}:
             warnings.warn(f"Skipped unreadable rows of {source.name}: {skipped}.", DataWarning, stacklevel=2)
         warn_of_counts(self.plan.task, tally, {"dropped"})

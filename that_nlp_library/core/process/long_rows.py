@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ..base.tally import SplitCounts
-from ..tasks.task import Finished, Task, TextBatch, taken
+from ..tasks.finished import Finished, taken
+from ..tasks.task import Task
+from ..tasks.text_batch import TextBatch
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/process/long_rows.ipynb #ffcdca31
@@ -27,10 +29,10 @@ def _without_long_rows(made: Finished, length: int, counts: SplitCounts) -> Fini
 
 def finished_rows(task: Task, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
     "What `task` makes of `batch`, with long rows treated as the encoder's options say."
-    if encoder is None or encoder.length is None or task.inferring:
+    if encoder is None or encoder.length is None or task.mode.inferring:
         return task.finish(batch, encoder, counts)
     if encoder.drops:
         return _without_long_rows(task.finish(batch, encoder.uncut(), counts), encoder.length, counts)
-    is_running_text = "pack=True" in task.options  # it can be split anywhere
+    is_running_text = "pack=True" in task.traits.options  # it can be split anywhere
     goes_on = encoder.options.lossless_packs and is_running_text
     return task.finish(batch, encoder.uncut() if goes_on else encoder, counts)

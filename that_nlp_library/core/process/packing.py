@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of, side_by_side
 from ..base.tables import rechunk
-from ..tasks.task import IGNORED
+from ..tasks.finished import IGNORED
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/process/packing.ipynb #4a82b5a5

@@ -21,12 +21,13 @@ import numpy as np
 import pyarrow as pa
 
 from ..base.errors import InputError
+from ..base.pool import start_method
 from ..base.row_names import RowNames
 from ..base.shelf import Shelf, Slot
 from ..base.spool import map_table, spool
 from ..base.tables import rechunk
 from ..base.tally import ENGINE, Tally, progress_bar, with_progress
-from ..base.workers import Pace, ordered_map, start_method, usable_cores
+from ..base.workers import Pace, ordered_map, usable_cores
 from ..plan.steps import cleaned_columns
 from .text_stage import TextStage
 from ..select.stored_splits import StoredSplit

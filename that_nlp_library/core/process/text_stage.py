@@ -15,7 +15,7 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Features, Value
+from datasets import Features
 
 from ..base.columns import COPY, EXAMPLE, ROW
 from ..base.errors import InputError
@@ -29,7 +29,9 @@ from ..plan.plan import Plan
 from ..plan.steps import apply_step, cleaned_columns, metadata_prefixes
 from .long_rows import finished_rows
 from .packing import WHOLE_PACKS, packed
-from ..tasks.task import TextBatch, is_hidden
+from ..tasks.finished import with_example
+from ..tasks.task import changes_rows, is_hidden
+from ..tasks.text_batch import TextBatch
 from ..text_steps.step import Step, protecting
 
 # %% ../../../nbs/core/process/text_stage.ipynb #2b299ac4
@@ -55,7 +57,7 @@ class TextStage:
         ]
         self.augments, self.in_process = bool(augmentations), any(step.in_process for _, step in self.steps)
         self.packs = bool(encoder and encoder.options.pack)
-        self.changes_rows = bool(encoder and (encoder.drops or task.changes_rows(encoder)))
+        self.changes_rows = bool(encoder and (encoder.drops or changes_rows(task, encoder)))
         # A separator that is a special token, or looks like one, must reach the tokenizer whole.
         specials = [*getattr(encoder and encoder.tokenizer, "all_special_tokens", ())]
         self._protected = specials + (
@@ -92,8 +94,8 @@ class TextStage:
             known = Features.from_arrow_schema(selected)
             features = Features({name: known[name] for name in known if not is_hidden(name)})
             added = self.task.features(selected, self.encoder)
-            added.update({EXAMPLE: Value("int64")} if self.changes_rows else {})
-            for name in features.keys() & added.keys() - {*self.task.inputs, *self.task.label_columns}:
+            added = with_example(added, self.changes_rows)
+            for name in features.keys() & added.keys() - {*self.task.reads.inputs, *self.task.reads.labels}:
                 raise InputError(f"The result has a column {name!r} of its own; rename that column of the input.")
             features.update(added)
             layout = self._layout = selected, features, features.arrow_schema

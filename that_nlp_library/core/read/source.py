@@ -29,6 +29,7 @@ class Source:
     columns: list[str]  # the declared columns that it has
     features: Features  # of those columns, as far as they are known
     paths: Sequence[str] = ()  # the files that it reads, if any machine could
+    is_prose = False  # whether its rows are the lines of plain text, where a blank one is no lost row
     units = 1  # how many of its parts can be read from their start; for files, one each
     number_texts: Sequence[str] = ()  # the columns of text whose cells are mostly numbers
     json_texts: Sequence[str] = ()  # the columns of lists or objects that no one type fits, which come as JSON text

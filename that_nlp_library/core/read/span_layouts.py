@@ -18,10 +18,10 @@ from ..base.columns import WantedColumns
 from ..base.errors import InputError
 from ..base.tables import between
 from ..base.user_functions import excerpt
+from .inputs import open_source
 from .read_options import ReadError, ReadOptions
 from .recast import Recast
 from .source import Source
-from .sources import open_source
 from .written_lists import parsed
 
 # %% ../../../nbs/core/read/span_layouts.ipynb #53b5d061

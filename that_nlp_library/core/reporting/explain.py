@@ -90,7 +90,7 @@ def _traced(
         made = task.finish(batch, stage.encoder, (tally := Tally()).of(stage.split))
     result = Explanation(title, notes, pd.DataFrame(steps, columns=["step", *text_names(len(batch.columns))]))
     windows, known = pa.table(made.columns).to_pylist(), stored.to_pylist()[0] if stored else {}
-    compared = [name for name in (*task.inputs, "input_ids") if name in known and name in made.columns]
+    compared = [name for name in (*task.reads.inputs, "input_ids") if name in known and name in made.columns]
     at = next((at for at, found in enumerate(windows) if all(found[name] == known[name] for name in compared)), None)
     if at is None and known:
         notes.append("main_ddict holds another text: a step has changed, or has a state that no seed decides.")
@@ -98,10 +98,10 @@ def _traced(
         notes.append(f"It makes {len(windows)} windows, of which this is number {(at or 0) + 1}.")
     if stage.encoder and windows:
         tokenizer, finished = stage.encoder.tokenizer, windows[at or 0]
-        (_, result.input_ids), *others = task.sequences(finished).items()
+        (_, result.input_ids), *others = task.explain(finished).sequences.items()
         result.tokens, result.labels = (
             tokenizer.convert_ids_to_tokens(result.input_ids),
-            task.token_labels(finished) or [],
+            task.explain(finished).labels or [],
         )
         result.others = {
             name: list(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True)) for name, ids in others
@@ -127,7 +127,7 @@ def explain_new(plan: Plan, options: ReadOptions, content: Any) -> Explanation:
     columns = {
         name: values
         for name, values in columns_from_raws(content, plan).items()
-        if spec.task.labels_on_tokens or name not in set(spec.task.label_columns) - set(spec.text_columns)
+        if spec.task.labelling.is_on_tokens or name not in set(spec.task.reads.labels) - set(spec.text_columns)
     }
     row, stage = TestSets(replace(plan, spec=spec), options).selected(columns, filtering=False)
     if len(row) != 1:

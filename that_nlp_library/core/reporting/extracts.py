@@ -48,7 +48,7 @@ def known_hashes(screen: Screen, rows: Allotment, split: str) -> Keys | None:
 
 def extract(task: Task, selected: pa.Table, sampled: float = 1, hashes: Keys | None = None) -> Extract:
     "The extract of `selected`, with the share `sampled` of its texts."
-    texts, labels = task.texts(selected), task.labels(selected)
+    texts, labels = task.texts(selected), task.labelling.compared(selected)
     if hashes is None:
         hashes = np.concatenate([hash_texts(task.texts(part)) for part in rechunk([selected], BLOCK_ROWS, 1)])
     labelled = np.all([np.full(len(selected), bool(labels)), *(column.is_valid().to_numpy() for column in labels)], 0)

@@ -50,11 +50,11 @@ def _label_name(head: Head, value: Any) -> Any:
 
 
 def _disagreements(task: Task, rows: list[dict[str, Any]]) -> Iterator[tuple[str, dict[Any, int]]]:
-    if task.labels_on_tokens:
+    if task.labelling.is_on_tokens:
         versions = Counter(row[LABELS] for row in rows if row[LABELLED]).most_common()
         if len(versions) > 1:
-            yield task.label_columns[0], {f"version {at}": count for at, (_, count) in enumerate(versions, 1)}
-    for index, head in enumerate(() if task.labels_on_tokens else task.heads):
+            yield task.reads.labels[0], {f"version {at}": count for at, (_, count) in enumerate(versions, 1)}
+    for index, head in enumerate(() if task.labelling.is_on_tokens else task.heads):
         given = (row.get(label_column(index)) for row in rows)
         values = Counter(_label_name(head, value) for value in given if value is not None)
         if len(values) > 1:

@@ -215,8 +215,8 @@ def make_report(covered: Coverage) -> Report:
     if encoder and (encoder.options.pack or encoder.options.stride is not None):
         regrouped = "packed into rows" if encoder.options.pack else "cut into windows"
         notes.append(f"Rows and lengths are those of the texts, before they are {regrouped} of {encoder.length:,}.")
-    if task.label_unit != "row":
-        notes.append(f"The table of labels counts {task.label_unit}s.")
+    if task.labelling.unit != "row":
+        notes.append(f"The table of labels counts {task.labelling.unit}s.")
     if sampled < 1:
         notes.append(
             f"Only near copies and the quotes of repeated texts come from a sample: {percent(sampled)} of the texts, "
@@ -228,14 +228,14 @@ def make_report(covered: Coverage) -> Report:
     repeats, near_copies = find_repeats(task, extracts, None if sampled >= 1 else _EXAMPLES), near_copy_table(extracts)
     found = [
         *findings.of_steps(steps),
-        *findings.of_classes(classes, task.label_unit),
+        *findings.of_classes(classes, task.labelling.unit),
         *findings.of_tokens(tokens, limit, getattr(encoder and encoder.tokenizer, "model_max_length", float("inf"))),
-        *findings.of_counts(counts, windows, task.advice),
+        *findings.of_counts(counts, windows, task.traits.advice),
         *findings.of_repeats(repeats.counts, near_copies, sampled),
     ]
     tables = steps, classes, target_table(task.heads, keys), tokens, lengths, repeats.texts, repeats.conflicts
     return Report(
-        f"Data report: {' and '.join(task.inputs)}",
+        f"Data report: {' and '.join(task.reads.inputs)}",
         notes,
         found,
         covered.rows,

@@ -25,12 +25,13 @@ from ..plan.plan import Plan
 from ..plan.spec import Spec
 from ..process.run import Run
 from ..process.text_stage import TextStage
-from ..read.sources import SPLITS
+from ..read.inputs import SPLITS
 from ..read.stretch import Stretch
 from .extracts import Extract, extract
 from ..select.executors import Pool
 from ..select.runner import small_stretches
 from ..select.selection import Selection, rows_of
+from ..tasks.task import on_finished_rows
 
 # %% ../../../nbs/core/reporting/report_rows.ipynb #9ede8e36
 STREAM_ROWS = 20_000
@@ -65,9 +66,9 @@ def cover_run(plan: Plan, run: Run, pace: Pace, max_rows: int | None) -> Coverag
         is_cut |= rows < size
         if selected is None:
             covered.notes.append(f"main_ddict[{split!r}] was replaced, so only its size and tokens are covered.")
-            task = plan.task.on_finished_rows()
-            if plan.encoder and task and rows and set(task.inputs) <= set(table.column_names):
-                texts = table.select(task.inputs).slice(0, rows).append_column(ROW, [np.arange(rows)])
+            task = on_finished_rows(plan.task)
+            if plan.encoder and task and rows and set(task.reads.inputs) <= set(table.column_names):
+                texts = table.select(task.reads.inputs).slice(0, rows).append_column(ROW, [np.arange(rows)])
                 _measure(TextStage(Plan(Spec(task), (), plan.encoder), split), texts, pace, covered.measured)
             continue
         covered.extracts[split] = extract(plan.task, selected.slice(0, rows))

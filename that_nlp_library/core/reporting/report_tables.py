@@ -26,7 +26,7 @@ from that_nlp_library.core.base.tally import (
     Tally,
 )
 from ..plan.plan import Plan
-from ..read.sources import SPLITS
+from ..read.inputs import SPLITS
 from ..tasks.heads import Head, label_column
 from ..tasks.task import Task
 
@@ -58,10 +58,13 @@ def _labels(selected: Mapping[str, pa.Table], index: int) -> dict[str, pa.Array]
 
 def class_table(task: Task, selected: Mapping[str, pa.Table]) -> pd.DataFrame:
     "For each class, its rows (or words, or spans) and their share in each split."
-    parts, unit = [], task.label_unit
+    parts, unit = [], task.labelling.unit
     for index, head in enumerate(task.heads):
         if not head.regression:
-            columns: dict[str, Any] = {"label": head.name, "class": pd.Series(task.counted_classes(head), dtype=object)}
+            columns: dict[str, Any] = {
+                "label": head.name,
+                "class": pd.Series(task.labelling.counted_classes(head), dtype=object),
+            }
             for split, ids in _labels(selected, index).items():
                 flat = ids.flatten().drop_null() if head.multi else ids
                 counts = np.bincount(flat.to_numpy(), minlength=len(head.classes))
@@ -104,7 +107,7 @@ def count_table(plan: Plan, measured: Tally, rows: Mapping[str, int]) -> pd.Data
     found, length = [], plan.encoder and plan.encoder.length
     for split in rows:
         notes = {what: count for (where, what), count in measured.notes.items() if where == split}
-        totals = {what: (notes | {"rows": rows[split]}).get(total) for what, total in plan.task.totals.items()}
+        totals = {what: (notes | {"rows": rows[split]}).get(total) for what, total in plan.task.traits.totals.items()}
         totals[PACKED_TOKENS] = notes.get(PACKS, 0) * (length or 0)
         for what, count in notes.items():
             if what != UNKNOWN_TOKENS and not what.startswith(ENGINE):

@@ -19,8 +19,8 @@ from ..base.columns import ROW
 from ..base.errors import InputError
 from ..base.row_names import PART_ROWS
 from ..base.tally import Tally
+from ..read.inputs import SPLITS
 from ..read.source import Source
-from ..read.sources import SPLITS
 from .rules import CLASS_IDS, Allotment, Depth, Rule, Seen
 from ..tasks.class_checks import refuse_near_twins
 from ..tasks.heads import Head, flat_ids, label_column, look_up, unseen_column
@@ -120,12 +120,12 @@ class FindClasses(Rule):
             return
         for index, (head, is_declared) in enumerate(zip(self.heads, are_declared, strict=True)):
             where = self._where({name: place for (at, name), place in firsts.items() if at == index})
-            self.task.close_head(index, head, is_declared, rows["train"], where)
+            self.task.labelling.close(index, rows["train"], where)
             if not is_declared:
                 self.spellings[index] = list(found[index])
                 refuse_near_twins(head.name, head.classes, where)
                 labels = [name for name, origins in found[index].items() if (str(name), origins) != ("-1", {"test"})]
-                self.task.check_labels(head, labels, where)
+                self.task.labelling.check_labels(index, labels, where)
 
     def _where(self, firsts: Mapping[str, tuple[str, int]]) -> Callable[[Any], str]:
         def where(name: Any) -> str:
@@ -176,7 +176,7 @@ def _note_other_names(rows: Allotment, index: int, head: Head, ids: pa.Array, ta
 # %% ../../../nbs/core/select/class_rules.ipynb #61fc003b
 def only_head(task: Task, argument: str) -> Head:
     "The task's head, for an argument that needs one class in each row."
-    if (head := task.single_label()) is None:
+    if (head := task.labelling.single) is None:
         raise InputError(f"{argument} needs one label column with a single class in each row.", argument)
     return head
 

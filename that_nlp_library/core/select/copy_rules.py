@@ -19,7 +19,7 @@ from ..base.spool import spool
 from ..base.tables import strings_of
 from ..base.tally import Tally
 from ..plan.spec import Spec
-from ..read.sources import SPLITS
+from ..read.inputs import SPLITS
 from .rules import CLASS_IDS, Allotment, Depth, Rule, Seen, is_among, joined
 from .screen import COMPARED, COPY_HASH, TEXT_HASH, UNIT, joined_texts
 from .split import hash_strings
@@ -34,7 +34,7 @@ def _hash_values(column: pa.ChunkedArray) -> Keys:
 
 def label_hashes(task: Task, table: pa.Table) -> Keys:
     "One hash for each screened row, equal where the labels are."
-    return derive(np.zeros(len(table), np.uint64), *map(_hash_values, task.labels(table)))
+    return derive(np.zeros(len(table), np.uint64), *map(_hash_values, task.labelling.compared(table)))
 
 
 def _texts(rows: Allotment, places: Any, columns_of: Callable[[pa.Table], list[Any]]) -> Any:

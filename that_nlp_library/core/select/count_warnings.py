@@ -14,7 +14,7 @@ from ..base.columns import some
 from ..base.errors import DataWarning, SpeedWarning, ThatNlpWarning
 from ..base.tally import Tally
 from .screen import AFTER_FILTERS, BEFORE_FILTERS, NO_TIME
-from ..tasks.candidates import NO_LABEL, NO_TEXT
+from ..tasks.candidates import BLANK_LINES, NO_LABEL, NO_TEXT
 from ..tasks.class_names import missing_markers
 from ..tasks.classification import DENSE_LABELS
 from ..tasks.task import Task
@@ -50,7 +50,10 @@ def count_warnings(task: Task, tally: Tally) -> dict[str, ThatNlpWarning]:
     found: dict[str, ThatNlpWarning] = {}
     for name, message in _lost_classes(task, tally):
         found[f"classes of {name}"] = DataWarning(message)
-    counts = {reason: count for reason, count in tally.dropped().items() if reason in (NO_TEXT, NO_LABEL, NO_TIME)}
+    counts: Counter[str] = Counter()
+    for (_, step), rows in tally.steps.items():
+        if rows.reason in (NO_TEXT, NO_LABEL, NO_TIME) and rows.rows_in > rows.rows_out and step != BLANK_LINES:
+            counts[rows.reason] += rows.rows_in - rows.rows_out
     if counts:
         details = " and ".join(f"{count} with {reason}" for reason, count in counts.items())
         found["dropped"] = DataWarning(
@@ -59,16 +62,16 @@ def count_warnings(task: Task, tally: Tally) -> dict[str, ThatNlpWarning]:
     for what, count in (tally.noted() | tally.dropped()).items():
         if ENGINE_FAILED in what:
             found[what] = SpeedWarning(f"The texts were {what}. The ids are the same.")
-        elif what in task.advice:
+        elif what in task.traits.advice:
             subject = f"Rows dropped with {what}" if what in tally.dropped() else what[0].upper() + what[1:]
             kind = SpeedWarning if what == DENSE_LABELS else DataWarning
-            found[what] = kind(f"{subject}: {count:,}. {task.advice[what]}")
+            found[what] = kind(f"{subject}: {count:,}. {task.traits.advice[what]}")
     return found
 
 
 def warn_of_counts(task: Task, tally: Tally, said: set[str] | None = None) -> None:
     "Give the warnings whose subject is not yet in `said`."
-    task.check_counts(tally.noted())
+    task.traits.check_counts(tally.noted())
     said = set() if said is None else said
     for subject, message in count_warnings(task, tally).items():
         if subject not in said:

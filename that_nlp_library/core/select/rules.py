@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..base.tally import Tally
-from ..read.sources import SPLITS
+from ..read.inputs import SPLITS
 from ..tasks.heads import Head
 from ..tasks.task import Task
 

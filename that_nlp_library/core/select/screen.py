@@ -30,8 +30,8 @@ from .cleaning import Cleaning, can_change_hashes, can_empty, have_drawn
 from .rules import Depth
 from .split import hash_column, hash_strings
 from .times import read_times
-from ..tasks.candidates import NO_TEXT, Candidates
-from ..tasks.heads import class_names_of, label_column, tidy
+from ..tasks.candidates import NO_TEXT, Candidates, is_blank
+from ..tasks.heads import class_names_of, flat_ids, label_column, tidy
 from ..tasks.task import Task
 
 # %% ../../../nbs/core/select/screen.ipynb #d051da51
@@ -60,7 +60,7 @@ def _count_classes(rows: Candidates, task: Task, when: str) -> None:
     for spec in task.head_specs:
         if (
             spec.name in rows
-            and spec.name not in task.nested_columns
+            and spec.name not in task.reads.nested
             and not (spec.regression or spec.multilabel or pa.types.is_nested(rows.table[spec.name].type))
         ):
             counts, names = pc.value_counts(rows.taken(rows.table[spec.name])), class_names_of(rows.feature(spec.name))
@@ -95,15 +95,15 @@ class Screen:
         taken = {*texts, *(head.name for head in spec.task.head_specs), *spec.task.features(pa.schema([]), None)}
         kept = {column: features[column] for column in spec.cols_to_keep if column in features and column not in taken}
         self.carried = pa.schema(dict.fromkeys(texts, pa.string()))
-        if any(column in features and column not in spec.task.label_columns for column in spec.cols_to_keep) or kept:
+        if any(column in features and column not in spec.task.reads.labels for column in spec.cols_to_keep) or kept:
             self.carried = Features(dict.fromkeys(texts, Value("string")) | kept).arrow_schema
 
     def _candidates(self, table: pa.Table, numbers: Any, tally: Tally) -> Candidates:
         task = self.spec.task
         for name in (head.name for head in task.head_specs if head.name in table.column_names):
             table = table.set_column(table.column_names.index(name), name, _trimmed(table[name]))
-        rows = Candidates(table, numbers, self.source, self.origin, task.inputs[0], self.spec.seed, tally)
-        rows.nested = task.nested_columns
+        rows = Candidates(table, numbers, self.source, self.origin, task.reads.inputs[0], self.spec.seed, tally)
+        rows.nested = task.reads.nested
         rows.inferring = self.inferring
         rows.keeps_blanks = self.spec.edition == 1
         return rows
@@ -196,14 +196,14 @@ class Screen:
                     )
 
         watches = (self.filters or row_filters or self.spec.cleaned_filters) and self.origin == "train"
-        if watches and not derived.intersection(task.label_columns):
+        if watches and not derived.intersection(task.reads.labels):
             _count_classes(rows, task, BEFORE_FILTERS)
         by_columns(of_derived=False)
         records = rows.records() if derived else []
         for index, name, function in self.derivations:
             rows.derive(name, rows.call(function, list(map(dict, records)), _DERIVE, index))
             rows.tally.record(self.origin, f"derive {name}", len(rows), len(rows))
-        if watches and derived.intersection(task.label_columns):
+        if watches and derived.intersection(task.reads.labels):
             _count_classes(rows, task, BEFORE_FILTERS)
         by_columns(of_derived=True)
         for number, keep in enumerate(row_filters, 1):
@@ -230,8 +230,8 @@ class Screen:
             _count_classes(rows, task, AFTER_FILTERS)
         for index, head in enumerate(task.heads):
             ids = rows.added().get(label_column(index))
-            if head.open and ids is not None and not head.multi:
-                head.survivors = (head.survivors or set()) | set(ids.drop_null().unique().to_pylist())
+            if head.open and ids is not None:
+                head.survivors = (head.survivors or set()) | set(flat_ids(ids).drop_null().unique().to_pylist())
 
     def _times(self, rows: Candidates, column: str) -> None:
         rows.keep([not is_missing(value) for value in rows.values(column)], "time present", NO_TIME)
@@ -320,6 +320,9 @@ class Screen:
         task.screen(rows)
         rows.put(ROW, rows.numbers)
         rows.put(COPY, np.zeros(len(rows), np.int32))
+        if not (task.reads.texts or rows.inferring or rows.keeps_blanks):  # the task has made its texts itself
+            blanks = [is_blank(text) & ~is_blank(text, only_if_empty=True) for text in task.texts(self._table(rows))]
+            rows.keep(~np.any(blanks, axis=0), "text present", NO_TEXT)
         self._look_at_texts(rows, task, depth)
         if origin == "train" and spec.time_col is not None:
             self._times(rows, spec.time_col)

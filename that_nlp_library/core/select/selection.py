@@ -35,7 +35,7 @@ from .share_rules import Mixing
 from .split_rules import origins_of, rules_for
 from ..tasks.candidates import BAD_ROW
 from ..tasks.heads import Head
-from ..tasks.task import Task
+from ..tasks.task import Task, changed
 
 # %% ../../../nbs/core/select/selection.ipynb #246d961f
 def copy_numbers(places: NDArray[Any]) -> NDArray[np.int32]:
@@ -82,12 +82,12 @@ class Selection:
             origin: [Screen(spec, part, origin, filtering, inferring) for part in source.parts]
             for origin, source in sources.items()
         }
-        self._declared = spec.task.new_heads(sources["train"].parts[0]) if "train" in sources else heads or ()
+        self._declared = spec.task.labelling.new_heads(sources["train"].parts[0]) if "train" in sources else heads or ()
         found = [index for index, head in enumerate(self._declared) if head.open]
         # Where classes are declared, `min_class_rows` must see the rare ones again.
         is_new = heads is None or (bool(spec.min_class_rows) and "train" in sources and not found)
-        self._task = spec.task.changed(heads=deepcopy(self._declared) if is_new else heads)
-        self.rules = rules_for(spec, self._task, sources, is_new, found if self._task.label_heads else [])
+        self._task = changed(spec.task, heads=deepcopy(self._declared) if is_new else heads)
+        self.rules = rules_for(spec, self._task, sources, is_new, found if self._task.labelling.outputs else [])
         self.settled: list[Rule] = []
 
     def rule(self, kind: type[_Rule]) -> _Rule | None:
@@ -108,7 +108,7 @@ class Selection:
 
     @property
     def task(self) -> Task:
-        return self._task.changed(heads=self.heads)
+        return changed(self._task, heads=self.heads)
 
     @property
     def has_changed(self) -> bool:
@@ -129,7 +129,7 @@ class Selection:
         size = sum(map(len, stretch.tables))
         tally.record(origin, "read", size, size)
         heads = tuple(head if head.settled else deepcopy(head) for head in self._declared)
-        task = self._task.changed(heads=heads)
+        task = changed(self._task, heads=heads)
         numbers = np.arange(size) + (stretch.first_row or 0) if stretch.numbers is None else stretch.numbers
         numbers = numbers + part * PART_ROWS
         kept = []

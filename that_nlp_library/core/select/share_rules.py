@@ -21,7 +21,7 @@ from ..base.row_names import PART_ROWS
 from ..base.tables import Cursor
 from ..base.tally import Tally
 from ..plan.spec import Spec
-from ..read.sources import MixSource
+from ..read.inputs import MixSource
 from .class_rules import only_head
 from .rules import CLASS_IDS, Allotment, Rule, Seen, joined
 from .screen import EXTRA

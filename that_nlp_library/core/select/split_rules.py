@@ -24,8 +24,8 @@ from ..base.randomness import Keys, derive
 from ..base.row_names import RowNames
 from ..base.tally import Tally
 from ..plan.spec import Spec
+from ..read.inputs import SPLITS, MixSource
 from ..read.source import Source
-from ..read.sources import SPLITS, MixSource
 from .class_rules import FindClasses, RareClasses
 from .copy_rules import Dedupe, LeakCheck
 from .rules import CLASS_IDS, Allotment, Depth, Rule, Seen, is_among, joined

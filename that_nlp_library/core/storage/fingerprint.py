@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from .code_walk import Walk
-from .loose_walk import LooseWalk, StandIn  # noqa: F401
+from .loose_walk import LooseWalk
 
 # %% ../../../nbs/core/storage/fingerprint.ipynb #e81ef78c
 def fingerprint(

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..plan.plan import Plan
 from ..plan.spec import Spec
-from .fingerprint import StandIn, fingerprint
+from .fingerprint import fingerprint
+from .loose_walk import StandIn
 from .spec_json import given_fields
 from ..tasks.head_specs import HeadSpec
 from ..tasks.task import Task
@@ -45,7 +46,7 @@ def identity_of_format_1(plan: Plan, split: str, data: str) -> str | None:
         newer.update(given_fields(value).keys() - {"task", *names})
         return StandIn(module, type(value).__name__, {name: getattr(value, name) for name in names} | others)
 
-    main_text, text_pair, *_ = *task.inputs, None
+    main_text, text_pair, *_ = *task.reads.inputs, None
     heads = tuple(stand_in(head, "spec", _HEAD_1) for head in task.head_specs)
     old_spec = stand_in(spec, "spec", _SPEC_1, main_text=main_text, text_pair=text_pair, heads=heads)
     tokens = encoder.tokenizer, stand_in(encoder.options, "encoder", _OPTIONS_1)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..plan.plan import Plan, encoder_for
 from ..plan.spec import Spec
+from ..tasks.task import changed
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/storage/older_defaults.ipynb #3603f406
@@ -24,7 +25,7 @@ def _without_newer(value: Any) -> dict[str, Any]:
 
 def _older_specs(spec: Spec) -> list[Spec]:
     heads = tuple(replace(head, **_without_newer(head)) for head in spec.task.head_specs)
-    task = spec.task.changed(head_specs=heads, **_without_newer(spec.task))
+    task = changed(spec.task, head_specs=heads, **_without_newer(spec.task))
     compares = dict.fromkeys(["raw", spec.compare])
     leak_checks = dict.fromkeys([False, spec.check_test_leak])
     return [

@@ -23,7 +23,7 @@ from ..base.ragged import Ragged
 from ..base.tables import strings_of
 from ..base.unicode import to_codes
 from .matching import matches, preferring_plain
-from .task import TextBatch
+from .text_batch import TextBatch
 
 # %% ../../../nbs/core/tasks/alignment.ipynb #eae8f2cd
 _PIECE = regex.compile(r"\w+|[^\w\s]")

@@ -9,7 +9,7 @@ __all__ = ['ANSWERED', 'UNANSWERED', 'OUTSIDE_WINDOWS', 'NO_ROOM', 'UNPLACED', '
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +29,18 @@ from ..read.span_layouts import whole_number
 from ..read.written_lists import parsed
 from .alignment import TracedBatch, located, trimmed, utf16_hint
 from .candidates import BAD_ROW, NO_LABEL, Candidates
+from that_nlp_library.core.tasks.finished import (
+    BatchFormat,
+    Finished,
+    Shown,
+    in_first_windows,
+    taken,
+    token_features,
+    with_example,
+)
 from .head_specs import HeadSpec
 from .heads import Head, label_column
+from .labelling import Labelling
 from .model_needs import ModelNeeds
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
@@ -44,15 +54,14 @@ from that_nlp_library.core.tasks.on_tokens import (
 from .predictions import column_of
 from that_nlp_library.core.tasks.task import (
     HIDDEN,
-    BatchFormat,
-    Finished,
     Task,
-    TextBatch,
-    in_first_windows,
+    TaskColumns,
+    Traits,
+    changed,
+    refuse_label_arguments,
     skips_bad_rows,
-    taken,
-    token_features,
 )
+from .text_batch import TextBatch
 from ..tokens.encoder import Encoder
 from ..tokens.engines import Tokens
 from ..tokens.truncation import Cut, windows
@@ -256,7 +265,7 @@ def _tokenized(
     questions = encoder.tokens([question.strip() for question in batch.columns[0]]).ids
     contexts: Any = encoder.tokens(batch.columns[1], offsets=True)
     encoder.measure([questions, contexts.ids], counts)
-    cut = _cut(questions, contexts.ids, encoder, task.skips and not task.inferring)
+    cut = _cut(questions, contexts.ids, encoder, task.skips and not task.mode.inferring)
     if task.skips:
         everyone = np.arange(len(batch.table))
         counts.drop(BAD_ROW + NO_ROOM, np.isin(everyone, everyone if cut.rows is None else cut.rows))
@@ -275,6 +284,17 @@ def _as_positions(columns: dict[str, pa.Array]) -> dict[str, Any]:
     return {name: values.to_numpy() for name, values in columns.items()}
 
 # %% ../../../nbs/core/tasks/answers.ipynb #c59da8ea
+class _AnswerLabelling(Labelling):
+    "Its head counts the questions with and without an answer, and is no output of the model."
+
+    @property
+    def outputs(self) -> tuple[Head, ...]:
+        return ()
+
+    def new_heads(self, source: Source) -> tuple[Head, ...]:
+        return (Head(self.specs[0].name, False, None, False, False),)
+
+# %% ../../../nbs/core/tasks/answers.ipynb #c0f84eb9
 @dataclass(frozen=True)
 class Answers(Task):
     "Questions whose answer is a stretch of a context, or is not there."
@@ -285,35 +305,26 @@ class Answers(Task):
     max_answer_length: int | None = None  # in tokens, for `decode`; by default 30, or what train's longest one needs
     skips: bool = field(default=False, init=False, repr=False)  # whether bad rows are left out
 
-    totals: ClassVar[Mapping[str, str]] = {OUTSIDE_WINDOWS: "rows"}
-    options: ClassVar[tuple[str, ...]] = WINDOWED
-    advice: ClassVar[Mapping[str, str]] = {
-        **LABEL_ADVICE,
-        OUTSIDE_WINDOWS: "No window points at them. Raise max_length, or pass a stride= that is longer than they are.",
-    }
+    @property
+    def traits(self) -> Traits:
+        advice = "No window points at them. Raise max_length, or pass a stride= that is longer than they are."
+        return Traits(WINDOWED, True, {**LABEL_ADVICE, OUTSIDE_WINDOWS: advice}, {OUTSIDE_WINDOWS: "rows"})
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
         if self.max_answer_length is not None:
             positive("max_answer_length", self.max_answer_length)
-        task = self.changed(head_specs=(HeadSpec(self.answers),), skips=skips_bad_rows(arguments))
-        task.without_heads(arguments)
+        task = changed(self, head_specs=(HeadSpec(self.answers),), skips=skips_bad_rows(arguments))
+        refuse_label_arguments(task, arguments)
         return task
 
     @property
-    def inputs(self) -> list[str]:
-        return [self.question, self.context]
+    def reads(self) -> TaskColumns:
+        inputs = [self.question, self.context]
+        return TaskColumns(inputs, [self.answers], inputs, nested=[self.answers], are_a_pair=True)
 
     @property
-    def nested_columns(self) -> list[str]:
-        return [self.answers]
-
-    @property
-    def label_heads(self) -> tuple[Head, ...]:
-        return ()
-
-    @property
-    def pair(self) -> bool:
-        return True
+    def labelling(self) -> Labelling:
+        return _AnswerLabelling(self.head_specs, self.heads, [_START, _END])
 
     def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
         if _IMPOSSIBLE not in (*wanted.needed, *wanted.optional):
@@ -321,17 +332,8 @@ class Answers(Task):
             wanted = wanted._replace(optional=[*wanted.optional, *flag], nested=[*wanted.nested, *flag], spare=flag)
         return super().open(inp, wanted, options)
 
-    def check(self, encoder: Encoder) -> None:
-        super().check(encoder)
-        self.require_offsets(encoder)
-        if encoder.strategy == "only_first":
-            raise InputError("Answers cuts only the context, so leave truncation='only_first' out.", "truncation")
-
-    def new_heads(self, source: Source) -> tuple[Head, ...]:
-        return (Head(self.answers, False, None, False, False),)
-
     def screen(self, rows: Candidates) -> None:
-        rows.require_texts(self.inputs)
+        rows.require_texts(self.reads.inputs)
         if self.answers not in rows:
             return
         found = _checked_answers(rows, self)
@@ -350,22 +352,16 @@ class Answers(Task):
     def identity(self, selected: pa.Table) -> list[pa.ChunkedArray]:
         return self.texts(selected)[1:]
 
-    def labels(self, selected: pa.Table) -> list[pa.ChunkedArray]:
-        return [selected[name] for name in (_START, _END) if name in selected.column_names]
-
     def begin(self, selected: pa.Table) -> TextBatch:
         def spans() -> Iterator[list[tuple[int, int]]]:
-            columns = self.labels(selected) or [pa.nulls(len(selected))] * 2
+            columns = self.labelling.compared(selected) or [pa.nulls(len(selected))] * 2
             bounds = zip(*(column.to_pylist() for column in columns), strict=True)
             return ([] if start in (None, -1) else [(start, end)] for start, end in bounds)
 
         return TracedBatch(selected, self.texts(selected), spans)
 
-    def changes_rows(self, encoder: Encoder) -> bool:
-        return encoder.options.stride is not None or self.skips
-
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
-        names = [*self.inputs, raw_column(self.context)] if self.edits else self.inputs
+        names = [*self.reads.inputs, raw_column(self.context)] if self.mode.edits else self.reads.inputs
         features = Features(dict.fromkeys(names, Value("string")))
         if labelled := _START in selected.names:
             features[self.answers] = _LAYOUT
@@ -373,7 +369,7 @@ class Answers(Task):
             features.update(token_features(encoder, "token_starts", "token_ends"))
         if encoder and labelled:
             features.update(start_positions=Value("int64"), end_positions=Value("int64"))
-        return features
+        return with_example(features, bool(encoder and (encoder.options.stride is not None or self.skips)))
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
         assert isinstance(batch, TracedBatch)
@@ -393,15 +389,17 @@ class Answers(Task):
         return BatchFormat(encoder.fills, "right", positions, _as_positions)  # padding on the left would move them
 
     def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        if encoder.strategy == "only_first":
+            raise InputError("Answers cuts only the context, so leave truncation='only_first' out.", "truncation")
         return ModelNeeds("QuestionAnswering")
 
-    def token_labels(self, row: Mapping[str, Any]) -> list[str | None] | None:
+    def explain(self, row: Mapping[str, Any]) -> Shown:
         if "start_positions" not in row:
-            return None
+            return super().explain(row)
         labels: list[str | None] = [None] * len(row["input_ids"])
         for at in range(row["start_positions"], row["end_positions"] + 1):
             labels[at] = "answer" if row["token_starts"][at] >= 0 else "no answer"
-        return labels
+        return Shown({"": row["input_ids"]}, labels)
 
     def _candidates(self, both: tuple[Any, Any], null: int, starts: NDArray[Any], ends: NDArray[Any]) -> list[Any]:
         "A window's best span and its no answer, each as its score, the log of all scores, a start and an end."

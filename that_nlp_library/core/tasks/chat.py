@@ -30,6 +30,8 @@ from that_nlp_library.core.tasks.messages import (
     tool_schemas,
     with_system,
 )
+from .model_needs import ModelNeeds
+from .task import TaskColumns
 from .writing import Example, Rendering, Writing, to_json
 from ..tokens.encoder import Encoder
 
@@ -139,21 +141,16 @@ class _ChatColumns(Writing):
         return columns | {role: name for role, name in named.items() if isinstance(name, str)}
 
     @property
-    def inputs(self) -> list[str]:
-        return [name for name in (self.messages, self.tools, self.system) if isinstance(name, str)]
-
-    @property
-    def nested_columns(self) -> list[str]:
-        return [name for role, name in self._columns.items() if role not in (*_ALPACA_TEXTS, "system")]
-
-    @property
-    def verbatim_columns(self) -> list[str]:
-        return [name for name in self._columns.values() if name not in self.nested_columns]
+    def reads(self) -> TaskColumns:
+        inputs = [name for name in (self.messages, self.tools, self.system) if isinstance(name, str)]
+        nested = [name for role, name in self._columns.items() if role not in (*_ALPACA_TEXTS, "system")]
+        verbatim = [name for name in self._columns.values() if name not in nested]
+        return TaskColumns(inputs, nested=nested, verbatim=verbatim)
 
     def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
         if self.edition < 3:
             return super().open(inp, wanted, options)
-        needed = [name for name in wanted.needed if name not in {"messages", *_TOOL_COLUMNS} & set(self.inputs)]
+        needed = [name for name in wanted.needed if name not in {"messages", *_TOOL_COLUMNS} & set(self.reads.inputs)]
         spare = [name for name in self._columns.values() if name not in needed]
         if self.messages not in wanted.needed:  # it is derived
             spare = [name for name in spare if name not in (self.messages, *_LAYOUTS, *_ALPACA_TEXTS, "history")]
@@ -167,7 +164,7 @@ class _ChatColumns(Writing):
         return source
 
     def _cells(self, rows: Candidates) -> Iterable[_Cells]:
-        nested = self.nested_columns
+        nested = self.reads.nested
         present = {role: name for role, name in self._columns.items() if name in rows}
         columns = {role: (objects if name in nested else texts)(rows, name) for role, name in present.items()}
         return map(_Cells._make, zip(*(columns.get(role, [None] * len(rows)) for role in _Cells._fields), strict=True))
@@ -181,7 +178,7 @@ class _ChatColumns(Writing):
         chats = list(columns.get(name, []))
         if name != "instruction":
             chats = [[{"role": "user", "content": chat}] if isinstance(chat, str) else chat for chat in chats]
-        return {key: [None] * len(chats) for key in self.inputs} | columns | {name: chats}
+        return {key: [None] * len(chats) for key in self.reads.inputs} | columns | {name: chats}
 
 # %% ../../../nbs/core/tasks/chat.ipynb #1792d3ed
 @dataclass(frozen=True)
@@ -195,9 +192,9 @@ class Chat(_ChatColumns):
     def rendering(self) -> Rendering:
         return Rendering(self.chat_template, self.train_on, self.reasoning, self.template_json)
 
-    def check(self, encoder: Encoder) -> None:
-        super().check(encoder)
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
         template_source(encoder.tokenizer, self.chat_template, bool(self.tools or self.schemas))
+        return super().model_needs(encoder)
 
     def _example(self, cells: _Cells, split: str) -> Example | None:
         messages = cells.turns(split)

@@ -17,7 +17,10 @@ from ..base.errors import InputError
 from ..base.tables import strings_of
 from .candidates import Candidates
 from .chat_cells import objects, texts
+from .labelling import Labelling
 from .messages import Message, conversation
+from .model_needs import ModelNeeds
+from .task import TaskColumns
 from .writing import STORED, Example, Rendering, Writing, to_json
 from ..tokens.encoder import Encoder
 
@@ -59,6 +62,12 @@ def _cell(messages: list[Message], is_plain: bool) -> str | None:
     return messages[0]["content"] if is_plain else to_json(messages)
 
 
+class _Completions(Labelling):
+    def compared(self, selected: pa.Table) -> list[pa.ChunkedArray]:
+        written = (messages[first:] for messages, first, *_ in map(json.loads, strings_of(selected[STORED])))
+        return [pa.chunked_array([list(map(json.dumps, written))], pa.string())]
+
+
 @dataclass(frozen=True)
 class Completion(Writing):
     "A prompt and its completion: two texts, or messages."
@@ -77,27 +86,20 @@ class Completion(Writing):
         return Rendering(self.chat_template, reasoning=self.reasoning)
 
     @property
-    def inputs(self) -> list[str]:
-        return [self.prompt]
+    def reads(self) -> TaskColumns:
+        both = [self.prompt, self.completion]
+        return TaskColumns([self.prompt], [self.completion], nested=both, verbatim=both)
 
     @property
-    def label_columns(self) -> list[str]:
-        return [self.completion]
+    def labelling(self) -> Labelling:
+        return _Completions()
 
-    @property
-    def nested_columns(self) -> list[str]:
-        return [self.prompt, self.completion]
-
-    @property
-    def verbatim_columns(self) -> list[str]:
-        return self.nested_columns
-
-    def check(self, encoder: Encoder) -> None:
-        super().check(encoder)
+    def model_needs(self, encoder: Encoder) -> ModelNeeds:
         if encoder.eos_id is None:
             raise InputError(
                 f"Completion ends each row with EOS, and {type(encoder.tokenizer).__name__} has no eos_token."
             )
+        return super().model_needs(encoder)
 
     def _cells(self, rows: Candidates) -> Iterable[Any]:
         return zip(texts_or_messages(rows, self.prompt), texts_or_messages(rows, self.completion), strict=True)
@@ -115,10 +117,6 @@ class Completion(Writing):
 
     def identity(self, selected: pa.Table) -> list[pa.ChunkedArray]:
         return self.texts(selected)
-
-    def labels(self, selected: pa.Table) -> list[pa.ChunkedArray]:
-        written = (messages[first:] for messages, first, *_ in map(json.loads, strings_of(selected[STORED])))
-        return [pa.chunked_array([list(map(json.dumps, written))], pa.string())]
 
     def _shown(self, examples: list[Example], labelled: bool) -> dict[str, Any]:
         cells = {self.prompt: [_cell(e.messages[: e.trained_from], e.is_plain) for e in examples]}

@@ -23,7 +23,7 @@ from ..base.errors import InputError
 from ..base.ragged import Ragged
 from ..base.user_functions import RowFailure, excerpt
 from ..read.numbers import as_number
-from .class_names import commonest_spellings, folded, in_order
+from .class_names import commonest_spellings, folded, in_order, stem
 from .head_specs import HeadSpec
 
 # %% ../../../nbs/core/tasks/heads.ipynb #c53dae31
@@ -229,9 +229,16 @@ class Head:
         if classes and self.open:
             self.facts |= other.facts
             self.counts.update(other.counts)
-            for index, name in enumerate(other.classes):
-                if other.survivors is None or index in other.survivors:
-                    self.id_of(name)
+            for name in other._surviving():
+                self.id_of(name)
+
+    def _surviving(self) -> list[Any]:
+        "The classes, less those that only filtered rows had. The tags of one entity stay or go together."
+        if self.survivors is None:
+            return self.classes
+        gone = {stem(name) for name, count in self.counts.items() if count}
+        gone -= {stem(self.classes[index]) for index in self.survivors}
+        return [name for name in self.classes if stem(name) not in gone]
 
     def close(self, first: str | None = None) -> None:
         "Fix the classes. Unless they were given, their spellings are merged and they are sorted, `first` in front."

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['LOST_TO_TRUNCATION', 'STRAY_INSIDE', 'DELETED', 'LABEL_ADVICE', 'WINDOWED', 'logits_by_row', 'softmax',
-           'most_central', 'raw_column', 'raw_values', 'note_fact', 'Tagging']
+           'most_central', 'raw_column', 'raw_values', 'note_fact', 'Tagging', 'TagLabelling']
 
 # %% ../../../nbs/core/tasks/on_tokens.ipynb #fbc11a62
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -25,11 +25,13 @@ from ..base.tally import Tally
 from ..base.user_functions import StepError
 from ..read.source import Source
 from .candidates import Candidates
+from .finished import IGNORED, BatchFormat, Shown
 from .head_specs import make_head_specs
 from .heads import Head, label_column
+from .labelling import Labelling, Where
 from .model_needs import ModelNeeds
 from .predictions import as_numpy, class_weights, column_of, example_starts
-from .task import IGNORED, BatchFormat, Task, skips_bad_rows
+from .task import ADVICE, Task, Traits, changed, refuse_label_arguments, skips_bad_rows
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/tasks/on_tokens.ipynb #5c91e5f5
@@ -74,7 +76,7 @@ def most_central(keys: list[NDArray[Any]]) -> NDArray[np.intp]:
 LOST_TO_TRUNCATION, STRAY_INSIDE = "labels lost to truncation", "I- tags without their B-"
 DELETED = "labels whose text a transformation deleted"
 LABEL_ADVICE = {
-    **Task.advice,
+    **ADVICE,
     LOST_TO_TRUNCATION: "Leave stride=False and truncation= out to keep them in further windows, or raise max_length.",
     DELETED: "explain(row) shows which step does it.",
 }
@@ -114,44 +116,54 @@ class Tagging(Task):
 
     skips: bool = field(default=False, init=False, repr=False)  # whether bad rows are left out
 
-    options: ClassVar[tuple[str, ...]] = WINDOWED
-    advice: ClassVar[Mapping[str, str]] = LABEL_ADVICE
+    @property
+    def traits(self) -> Traits:
+        return Traits(WINDOWED, needs_offsets=True, advice=LABEL_ADVICE)
 
     def _declared(self, column: str, arguments: Mapping[str, Any]) -> Self:
         specs = make_head_specs(
             column, None, arguments.get("class_names_predefined"), arguments.get("label_tfm_dict") or {}
         )
-        task = self.changed(head_specs=specs, skips=skips_bad_rows(arguments))
-        task.without_heads(arguments, "class_names_predefined", "label_tfm_dict")
+        task = changed(self, head_specs=specs, skips=skips_bad_rows(arguments))
+        refuse_label_arguments(task, arguments, "class_names_predefined", "label_tfm_dict")
         return task
-
-    def _with_facts(self, head: Head, source: Source) -> tuple[Head, ...]:
-        if not head.open and set(self.inputs) <= set(source.columns):
-            specs = tuple(replace(spec, transform=None) for spec in self.head_specs)
-            trial = self.changed(head_specs=specs, heads=(Head(head.name, False, None, True, False),), skips=True)
-            with suppress(ValueError, StepError):  # the real pass names the row
-                for table in between(source.tables(), 0, _SAMPLE_ROWS):
-                    rows = Candidates(table, 0, source, "train", self.inputs[0], 0, Tally())
-                    rows.nested = self.nested_columns
-                    trial.screen(rows)
-            head.facts = trial.heads[0].facts
-        return (head,)
-
-    def close_head(self, index: int, head: Head, declared: bool, rows: int, where: Callable[[Any], str]) -> None:
-        head.close(first="O")
-
-    def check(self, encoder: Encoder) -> None:
-        super().check(encoder)
-        self.require_offsets(encoder)
-
-    def changes_rows(self, encoder: Encoder) -> bool:
-        return encoder.options.stride is not None
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         return BatchFormat(encoder.fills | {"labels": IGNORED}, encoder.tokenizer.padding_side)
 
     def model_needs(self, encoder: Encoder) -> ModelNeeds:
         return ModelNeeds("TokenClassification")
+
+    def explain(self, row: Mapping[str, Any]) -> Shown:
+        if "labels" not in row:
+            return super().explain(row)
+        classes = self.heads[0].classes
+        return Shown({"": row["input_ids"]}, [None if label < 0 else str(classes[label]) for label in row["labels"]])
+
+# %% ../../../nbs/core/tasks/on_tokens.ipynb #378115c1
+class TagLabelling(Labelling):
+    "One head with a class for each token."
+
+    def __init__(self, task: Task, targets: Sequence[str] = ()) -> None:
+        super().__init__(task.head_specs, task.heads, targets)
+        self.task = task
+
+    def with_facts(self, head: Head, source: Source) -> tuple[Head, ...]:
+        "`head`, and if its classes are declared, with what the first rows of `source` tell."
+        reads = self.task.reads
+        if not head.open and set(reads.inputs) <= set(source.columns):
+            specs = tuple(replace(spec, transform=None) for spec in self.specs)
+            trial = changed(self.task, head_specs=specs, heads=(Head(head.name, False, None, True, False),), skips=True)
+            with suppress(ValueError, StepError):  # the real pass names the row
+                for table in between(source.tables(), 0, _SAMPLE_ROWS):
+                    rows = Candidates(table, 0, source, "train", reads.inputs[0], 0, Tally())
+                    rows.nested = reads.nested
+                    trial.screen(rows)
+            head.facts = trial.heads[0].facts
+        return (head,)
+
+    def close(self, index: int, rows: int, where: Where) -> None:
+        self.heads[index].close(first="O")
 
     def class_weights(
         self, selected: Iterable[pa.Table], finished: Iterable[pa.Table] | None
@@ -161,10 +173,3 @@ class Tagging(Task):
         labels = (Ragged.from_arrow(table["labels"]).values for table in finished)
         head = Head(self.heads[0].name, False, self.heads[0].classes, False, False)
         return class_weights([head], (pa.table({label_column(0): ids[ids >= 0]}) for ids in labels))
-
-    def token_labels(self, row: Mapping[str, Any]) -> list[str | None] | None:
-        return (
-            [None if label < 0 else str(self.heads[0].classes[label]) for label in row["labels"]]
-            if "labels" in row
-            else None
-        )

@@ -15,7 +15,8 @@ import numpy as np
 
 from ..base.ragged import offsets_of
 from .alignment import align, folded
-from .task import HIDDEN, TextBatch
+from .task import HIDDEN
+from .text_batch import TextBatch
 
 # %% ../../../nbs/core/tasks/rewording.ipynb #08966727
 def _aligned(words: list[str], new: str) -> tuple[list[str], list[int]]:

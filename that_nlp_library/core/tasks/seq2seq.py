@@ -8,7 +8,7 @@ __all__ = ['CUT_TARGETS', 'UNKNOWN_TARGETS', 'TARGET_TOKENS', 'LONG_TARGET', 'ge
 # %% ../../../nbs/core/tasks/seq2seq.ipynb #21402a4d
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -23,17 +23,20 @@ from ..base.tally import LENGTHS, UNKNOWN_TOKENS, SplitCounts, Tally
 from ..read.read_options import ReadOptions
 from ..read.source import Source
 from .candidates import NO_LABEL, NO_TEXT, Candidates, parsed
+from .finished import IGNORED, BatchFormat, Finished, Shown, taken, token_features
+from .labelling import Labelling
 from .model_needs import ModelNeeds
 from that_nlp_library.core.tasks.task import (
+    ADVICE,
     HIDDEN,
-    IGNORED,
-    BatchFormat,
-    Finished,
+    Limit,
     Task,
-    TextBatch,
-    taken,
-    token_features,
+    TaskColumns,
+    Traits,
+    changed,
+    refuse_label_arguments,
 )
+from .text_batch import TextBatch
 from ..tokens.encoder import Encoder, TokenOptions, TransformersEncoder
 
 # %% ../../../nbs/core/tasks/seq2seq.ipynb #791aeead
@@ -94,15 +97,24 @@ class Seq2Seq(Task):
     max_unknown: float = 0.05  # the share of the targets' tokens that may be unknown to the tokenizer
     edition: int = field(default=2, init=False, repr=False)  # the format of saves whose rows it gives
 
-    advice: ClassVar[Mapping[str, str]] = {**Task.advice, CUT_TARGETS: "Raise max_target_length."}
-    totals: ClassVar[Mapping[str, str]] = {CUT_TARGETS: "rows", UNKNOWN_TARGETS: TARGET_TOKENS}
+    @property
+    def traits(self) -> Traits:
+        message = (
+            f"of the tokens of {self.target!r} are unknown to the tokenizer, so the model could not learn to write "
+            "them. Use a tokenizer that knows their language, or raise Seq2Seq's max_unknown."
+        )
+        return Traits(
+            advice={**ADVICE, CUT_TARGETS: "Raise max_target_length."},
+            totals={CUT_TARGETS: "rows", UNKNOWN_TARGETS: TARGET_TOKENS},
+            limits={UNKNOWN_TARGETS: Limit(self.max_unknown, message, "max_unknown")} if self.edition > 2 else {},
+        )
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
-        self.without_heads(arguments)
+        refuse_label_arguments(self, arguments)
         TokenOptions(self.max_target_length)
         if not isinstance(self.max_unknown, int | float) or not 0 <= self.max_unknown <= 1:
             raise InputError(f"max_unknown is a share from 0 to 1, not {self.max_unknown!r}.", "max_unknown")
-        return self.changed(edition=3)
+        return changed(self, edition=3)
 
     def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
         try:
@@ -120,25 +132,12 @@ class Seq2Seq(Task):
                 raise missing from None
 
     @property
-    def inputs(self) -> list[str]:
-        return [self.source]
+    def reads(self) -> TaskColumns:
+        return TaskColumns([self.source], [self.target], verbatim=[self.source, self.target])
 
     @property
-    def text_columns(self) -> list[str]:
-        return []
-
-    @property
-    def label_columns(self) -> list[str]:
-        return [self.target]
-
-    @property
-    def verbatim_columns(self) -> list[str]:
-        return [self.source, self.target]
-
-    def check(self, encoder: Encoder) -> None:
-        super().check(encoder)
-        if not isinstance(encoder, TransformersEncoder):
-            raise InputError("Seq2Seq needs a transformers tokenizer, which knows how a target begins and ends.")
+    def labelling(self) -> Labelling:
+        return Labelling(targets=[_TARGET])
 
     def _column(self, rows: Candidates, name: str, of_list: Callable[[Any], Any]) -> Any:
         if name not in rows:
@@ -157,20 +156,8 @@ class Seq2Seq(Task):
             rows.put(_TARGET, targets := targets.fill_null(""))
             rows.keep((pc.binary_length(targets).to_numpy() > 0) | (rows.split == "test"), "labels", NO_LABEL)
 
-    def check_counts(self, noted: Mapping[str, int]) -> None:
-        share = noted.get(UNKNOWN_TARGETS, 0) / max(noted.get(TARGET_TOKENS, 0), 1)
-        if share > self.max_unknown and self.edition > 2:
-            raise InputError(
-                f"{share:.0%} of the tokens of {self.target!r} are unknown to the tokenizer, so the model could not "
-                "learn to write them. Use a tokenizer that knows their language, or raise Seq2Seq's max_unknown.",
-                "max_unknown",
-            )
-
     def texts(self, selected: pa.Table) -> list[pa.ChunkedArray]:
         return [selected[_SOURCE]]
-
-    def labels(self, selected: pa.Table) -> list[pa.ChunkedArray]:
-        return [selected[_TARGET]] if _TARGET in selected.column_names else []
 
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
         labelled = _TARGET in selected.names
@@ -199,7 +186,7 @@ class Seq2Seq(Task):
             for what, count in noted.items():
                 counts.note(what, count)
             if unknown >= _SURELY_TOO_MANY and unknown > 2 * self.max_unknown * noted[TARGET_TOKENS]:
-                self.check_counts(noted)
+                self.traits.check_counts(noted)
         return labels
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
@@ -212,7 +199,7 @@ class Seq2Seq(Task):
         if self.target not in columns:
             return Finished(columns)
         rows = None
-        if encoder.drops and not self.inferring:
+        if encoder.drops and not self.mode.inferring:
             fits = ~_too_long(strings_of(columns[self.target]), self._writer(encoder))
             counts.drop(LONG_TARGET, fits)
             rows = np.flatnonzero(fits)
@@ -223,10 +210,12 @@ class Seq2Seq(Task):
         return BatchFormat(encoder.fills | {"labels": IGNORED}, encoder.tokenizer.padding_side)
 
     def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        if not isinstance(encoder, TransformersEncoder):
+            raise InputError("Seq2Seq needs a transformers tokenizer, which knows how a target begins and ends.")
         return ModelNeeds("Seq2SeqLM")
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         return as_texts(generated_ids(logits), encoder)
 
-    def sequences(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
-        return {"": row["input_ids"]} | ({"target": row["labels"]} if "labels" in row else {})
+    def explain(self, row: Mapping[str, Any]) -> Shown:
+        return Shown({"": row["input_ids"]} | ({"target": row["labels"]} if "labels" in row else {}))

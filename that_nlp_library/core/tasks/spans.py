@@ -9,7 +9,7 @@ __all__ = ['Placed', 'OFF_BOUNDARIES', 'OVERLAPPED', 'REJECTED', 'REJECTED_SPANS
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -36,11 +36,14 @@ from that_nlp_library.core.read.span_layouts import (
 )
 from .alignment import TracedBatch, trimmed, utf16_hint
 from .candidates import NO_LABEL, Candidates
+from .finished import IGNORED, Finished, in_first_windows, token_features, with_example
 from .heads import Head, label_column, tidy, unseen_column
+from .labelling import Labelling
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
     LOST_TO_TRUNCATION,
     Tagging,
+    TagLabelling,
     logits_by_row,
     most_central,
     note_fact,
@@ -49,15 +52,8 @@ from that_nlp_library.core.tasks.on_tokens import (
     softmax,
 )
 from .predictions import column_of
-from that_nlp_library.core.tasks.task import (
-    HIDDEN,
-    IGNORED,
-    UNSEEN_CLASS,
-    Finished,
-    TextBatch,
-    in_first_windows,
-    token_features,
-)
+from .task import HIDDEN, UNSEEN_CLASS, TaskColumns
+from .text_batch import TextBatch
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/tasks/spans.ipynb #0a385f04
@@ -240,6 +236,17 @@ def _checked_spans(rows: Candidates, task: "Spans") -> list[list[Placed] | None]
     return checked
 
 # %% ../../../nbs/core/tasks/spans.ipynb #72eb88b3
+class _SpanLabelling(TagLabelling):
+    unit = "span"
+
+    def new_heads(self, source: Source) -> tuple[Head, ...]:
+        (spec,) = self.specs
+        return self.with_facts(Head(spec.name, False, spec.classes, True, False), source)
+
+    def counted_classes(self, head: Head) -> list[Any]:
+        return [tag[2:] if tag.startswith("B-") else None for tag in head.classes]
+
+# %% ../../../nbs/core/tasks/spans.ipynb #f0b18412
 @dataclass(frozen=True)
 class Spans(Tagging):
     "Texts with labelled spans of characters."
@@ -248,7 +255,6 @@ class Spans(Tagging):
     spans: str = "spans"  # the column of lists of spans; by default also where an annotation tool puts them
     overlap: str = "error"  # or "longest", which keeps the longest of spans that overlap
     annotation: str = "error"  # or "first" or "last": which counts, if a row's annotations in Label Studio disagree
-    label_unit: ClassVar[str] = "span"
 
     def __post_init__(self) -> None:
         if self.overlap not in ("error", "longest"):
@@ -269,18 +275,15 @@ class Spans(Tagging):
         return task
 
     @property
-    def inputs(self) -> list[str]:
-        return [self.text]
+    def reads(self) -> TaskColumns:
+        return TaskColumns([self.text], [self.spans], texts=[self.text], nested=[self.spans])
 
     @property
-    def nested_columns(self) -> list[str]:
-        return [self.spans]
+    def labelling(self) -> Labelling:
+        return _SpanLabelling(self, [_BOUNDS])
 
     def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
         return open_spans(inp, wanted, options, self.text, self.spans)
-
-    def new_heads(self, source: Source) -> tuple[Head, ...]:
-        return self._with_facts(Head(self.spans, False, self.head_specs[0].classes, True, False), source)
 
     def _numbered(self, rows: Candidates, spans: list[Placed]) -> Iterator[tuple[int, int, int | None, str | None]]:
         "Each span's start, end and id; and its tag, if that is no class."
@@ -297,7 +300,7 @@ class Spans(Tagging):
                 head.id_of(f"I-{label}")
 
     def screen(self, rows: Candidates) -> None:
-        rows.require_texts(self.inputs)
+        rows.require_texts(self.reads.inputs)
         if self.spans not in rows:
             return
         checked: list[Any] = _checked_spans(rows, self)
@@ -313,9 +316,6 @@ class Spans(Tagging):
             rows.put(unseen_column(0), pa.array(unseen, pa.list_(pa.string())))
         self.heads[0].note_first_rows(ids, rows.numbers)
 
-    def labels(self, selected: pa.Table) -> list[pa.ChunkedArray]:
-        return [selected[name] for name in (label_column(0), _BOUNDS) if name in selected.column_names]
-
     def begin(self, selected: pa.Table) -> TextBatch:
         def spans() -> Iterator[list[tuple[int, int]]]:
             bounds = selected[_BOUNDS].to_pylist() if _BOUNDS in selected.column_names else [[]] * len(selected)
@@ -324,14 +324,14 @@ class Spans(Tagging):
         return TracedBatch(selected, self.texts(selected), spans)
 
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
-        names = [self.text, raw_column(self.text)] if self.edits else [self.text]
+        names = [self.text, raw_column(self.text)] if self.mode.edits else [self.text]
         features = Features(dict.fromkeys(names, Value("string")))
         if labelled := label_column(0) in selected.names:
             features[self.spans] = List({"start": Value("int32"), "end": Value("int32"), "label": Value("string")})
         if encoder:
             features.update(token_features(encoder, *(["labels"] if labelled else []), "token_starts", "token_ends"))
             features["first_token"] = Value("int32")
-        return features
+        return with_example(features, bool(encoder and encoder.options.stride is not None))
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
         assert isinstance(batch, TracedBatch)
@@ -370,6 +370,3 @@ class Spans(Tagging):
             offsets = zip(starts.values[at].tolist(), ends.values[at].tolist(), strict=True)
             results.append(_entities(tags, offsets, chances.max(axis=1).tolist(), text.as_py(), whole_words))
         return results
-
-    def counted_classes(self, head: Head) -> list[Any]:
-        return [tag[2:] if tag.startswith("B-") else None for tag in head.classes]

@@ -7,10 +7,10 @@ __all__ = ['TokenTags']
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #36de3c06
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,7 @@ from ..read.read_options import ReadOptions
 from ..read.source import Source
 from ..read.written_lists import parsed
 from .candidates import NO_LABEL, NO_TEXT, Candidates
+from .finished import IGNORED, Finished, in_first_windows, token_features, with_example
 from that_nlp_library.core.tasks.heads import (
     Head,
     LabelColumns,
@@ -42,11 +43,13 @@ from that_nlp_library.core.tasks.heads import (
     tidy,
     unseen_column,
 )
+from .labelling import Labelling, Where
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
     LOST_TO_TRUNCATION,
     STRAY_INSIDE,
     Tagging,
+    TagLabelling,
     logits_by_row,
     most_central,
     note_fact,
@@ -56,14 +59,8 @@ from that_nlp_library.core.tasks.on_tokens import (
 from .predictions import column_of
 from .rewording import WORDS, WordBatch
 from .tag_schemes import has_prefixes, on_pieces, with_ends
-from that_nlp_library.core.tasks.task import (
-    IGNORED,
-    UNSEEN_CLASS,
-    Finished,
-    TextBatch,
-    in_first_windows,
-    token_features,
-)
+from .task import UNSEEN_CLASS, TaskColumns
+from .text_batch import TextBatch
 from ..tokens.encoder import Encoder, TransformersEncoder
 from ..tokens.truncation import Cut
 
@@ -230,42 +227,18 @@ def _with_blanks_filled(tags: list[Any], words: pa.Array, was_cut: bool, encoder
     return ["O" if tag is None else tag for tag in tags]
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #0bee2613
-@dataclass(frozen=True)
-class TokenTags(Tagging):
-    "Lists of words with one tag for each."
-
-    words: str = "tokens"  # the column of lists of words
-    tags: str = "tags"  # the column of lists of tags
-    subwords: str = "first"  # which tokens of a word have a tag: the "first", or "all", as B-, I- and so on
-    label_unit: ClassVar[str] = "word"
-
-    def __post_init__(self) -> None:
-        if self.subwords not in ("first", "all"):
-            raise InputError(f"subwords must be 'first' or 'all', not {self.subwords!r}.")
-
-    def declared(self, arguments: Mapping[str, Any]) -> Self:
-        return self._declared(self.tags, arguments)
-
-    @property
-    def inputs(self) -> list[str]:
-        return [self.words]
-
-    @property
-    def text_columns(self) -> list[str]:
-        return []
-
-    def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
-        if self.words in wanted.needed and _is_conll(inp, options):
-            options = replace(options, format="conll")
-        return super().open(inp, wanted, options)
+class _WordLabelling(TagLabelling):
+    unit = "word"
+    task: "TokenTags"
 
     def new_heads(self, source: Source) -> tuple[Head, ...]:
-        head = Head.declared(self.head_specs[0], source.features.get(self.tags))
+        (head,) = super().new_heads(source)
         head.multi = True
-        return self._with_facts(head, source)
+        return self.with_facts(head, source)
 
-    def close_head(self, index: int, head: Head, declared: bool, rows: int, where: Callable[[Any], str]) -> None:
-        needed = chain.from_iterable(on_pieces(head.classes)) if self.subwords == "all" else ()
+    def close(self, index: int, rows: int, where: Where) -> None:
+        head = self.heads[index]
+        needed = chain.from_iterable(on_pieces(head.classes)) if self.task.subwords == "all" else ()
         missing = [tag for tag in dict.fromkeys(needed) if not head.knows(tag)]
         if missing and not head.open:
             message = f"subwords='all' also needs the classes {some(missing)}. Add them to class_names_predefined."
@@ -275,7 +248,36 @@ class TokenTags(Tagging):
         if head.open and has_prefixes(head.classes):
             head.classes = [tag for tag in head.classes if tag != _UNKNOWN]
             head.missing = (_UNKNOWN,)
-        super().close_head(index, head, declared, rows, where)
+        super().close(index, rows, where)
+
+# %% ../../../nbs/core/tasks/token_tags.ipynb #7271545b
+@dataclass(frozen=True)
+class TokenTags(Tagging):
+    "Lists of words with one tag for each."
+
+    words: str = "tokens"  # the column of lists of words
+    tags: str = "tags"  # the column of lists of tags
+    subwords: str = "first"  # which tokens of a word have a tag: the "first", or "all", as B-, I- and so on
+
+    def __post_init__(self) -> None:
+        if self.subwords not in ("first", "all"):
+            raise InputError(f"subwords must be 'first' or 'all', not {self.subwords!r}.")
+
+    def declared(self, arguments: Mapping[str, Any]) -> Self:
+        return self._declared(self.tags, arguments)
+
+    @property
+    def reads(self) -> TaskColumns:
+        return TaskColumns([self.words], [self.tags])
+
+    @property
+    def labelling(self) -> Labelling:
+        return _WordLabelling(self)
+
+    def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
+        if self.words in wanted.needed and _is_conll(inp, options):
+            options = replace(options, format="conll")
+        return super().open(inp, wanted, options)
 
     def screen(self, rows: Candidates) -> None:
         words = _lists(rows, self.words, self.skips).cast(pa.list_(pa.string()))
@@ -308,7 +310,7 @@ class TokenTags(Tagging):
         return WordBatch.of(selected, self.texts(selected))
 
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
-        names = [self.words, raw_column(self.words)] if self.edits else [self.words]
+        names = [self.words, raw_column(self.words)] if self.mode.edits else [self.words]
         features = Features(dict.fromkeys(names, List(Value("string"))))
         labelled = label_column(0) in selected.names
         if labelled and self.tags in ("label", "labels"):
@@ -317,7 +319,7 @@ class TokenTags(Tagging):
             features[self.tags] = LabelColumns(self.heads, as_dict=True).features[self.tags]
         if encoder:
             features.update(token_features(encoder, *(["labels"] if labelled else []), "word_ids"))
-        return features
+        return with_example(features, bool(encoder and encoder.options.stride is not None))
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
         assert isinstance(batch, WordBatch)

@@ -12,11 +12,10 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Dataset, Features
 from numpy.typing import NDArray
 
@@ -28,6 +27,15 @@ from ..base.user_functions import RowFailure
 from .candidates import NO_LABEL, NO_TEXT, Candidates
 from .chat_mask import Rendered, Stretch, chat_template_of, render_all
 from .chat_spelling import chat_tokens, has_stand_in
+from that_nlp_library.core.tasks.finished import (
+    IGNORED,
+    BatchFormat,
+    Finished,
+    Shown,
+    taken,
+    token_features,
+    with_example,
+)
 from that_nlp_library.core.tasks.messages import (
     BadConversation,
     Conversation,
@@ -40,16 +48,15 @@ from .model_needs import ModelNeeds
 from .predictions import column_of, example_starts
 from .seq2seq import as_texts, generated_ids
 from that_nlp_library.core.tasks.task import (
+    ADVICE,
     HIDDEN,
-    IGNORED,
-    BatchFormat,
-    Finished,
     Task,
-    TextBatch,
+    Traits,
+    changed,
+    refuse_label_arguments,
     skips_bad_rows,
-    taken,
-    token_features,
 )
+from .text_batch import TextBatch
 from ..tokens.encoder import Encoder, TransformersEncoder
 from ..tokens.engines import Tokens
 from ..tokens.truncation import Cut, Template
@@ -250,14 +257,10 @@ class _Examples(Task):
         return Example([{"role": "user", "content": ""}])
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
-        self.without_heads(arguments)
-        return self.changed(
-            skips=skips_bad_rows(arguments), edition=3, compares_all_turns=arguments.get("compare") != "raw"
+        refuse_label_arguments(self, arguments)
+        return changed(
+            self, skips=skips_bad_rows(arguments), edition=3, compares_all_turns=arguments.get("compare") != "raw"
         )
-
-    @property
-    def text_columns(self) -> list[str]:
-        return []
 
     def _examples(self, rows: Candidates) -> list[Example]:
         "One for each row that it leaves in `rows`."
@@ -288,9 +291,6 @@ class _Examples(Task):
         teaches = np.array([train_on == "all" or bool(e.trained(train_on)) for e in examples], bool)
         if not teaches[answered].all():
             rows.keep(teaches[answered], "answer present", NO_ANSWER)
-
-    def for_test_set(self, selected: pa.Table) -> pa.Table:
-        return selected if pc.any(selected[_ANSWERED]).as_py() else selected.drop_columns(_ANSWERED)
 
     def texts(self, selected: pa.Table) -> list[pa.ChunkedArray]:
         return [selected[_WHOLE]]
@@ -350,25 +350,23 @@ def render_examples(
 class Writing(_Examples):
     "The base of the tasks whose model continues a prompt."
 
-    totals: ClassVar[Mapping[str, str]] = {TRAINED_TOKENS: TOKENS, PARTLY_CUT: "rows"}
-    options: ClassVar[tuple[str, ...]] = ("pack='whole'",)
-    advice: ClassVar[Mapping[str, str]] = {
-        **Task.advice,
-        PARTLY_CUT: "Raise max_length, or leave them out with truncation='drop'.",
-        NOTHING_TRAINED: "Raise max_length.",
-        NO_ANSWER: "Their answers are empty, or have a weight of 0.",
-        CUT_PROMPTS: "Each keeps its system message and its end.",
-    }
+    @property
+    def traits(self) -> Traits:
+        advice = {
+            **ADVICE,
+            PARTLY_CUT: "Raise max_length, or leave them out with truncation='drop'.",
+            NOTHING_TRAINED: "Raise max_length.",
+            NO_ANSWER: "Their answers are empty, or have a weight of 0.",
+            CUT_PROMPTS: "Each keeps its system message and its end.",
+        }
+        totals = {TRAINED_TOKENS: TOKENS, PARTLY_CUT: "rows"}
+        return Traits(("pack='whole'",), True, advice, totals, labelled_flag=_ANSWERED)
 
     @abstractmethod
     def _shown(self, examples: list[Example], labelled: bool) -> dict[str, Any]:
         "The task's own columns of the result."
 
-    def check(self, encoder: Encoder) -> None:
-        super().check(encoder)
-        self.require_offsets(encoder)
-
-    def changes_rows(self, encoder: Encoder) -> bool:
+    def _changes_rows(self, encoder: Encoder) -> bool:
         return encoder.limit is not None or self.rendering.train_on == "each"
 
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
@@ -376,7 +374,7 @@ class Writing(_Examples):
         features = Features.from_arrow_schema(pa.table(self._shown([], labelled)).schema)
         if encoder:
             features.update(token_features(encoder, "labels") if labelled else token_features(encoder))
-        return features
+        return with_example(features, bool(encoder and self._changes_rows(encoder)))
 
     def _rendered(self, examples: list[Example], prompts: list[bool], encoder: TransformersEncoder) -> list[Rendered]:
         if self.edition > 2 or all(example.is_plain for example in examples):
@@ -418,7 +416,7 @@ class Writing(_Examples):
             return Finished(self._shown(examples, labelled))
         prompts = ~batch.table[_ANSWERED].to_numpy() if labelled else np.ones(len(examples), bool)
         rows = np.arange(len(examples))
-        if self.rendering.train_on == "each" and not self.inferring:
+        if self.rendering.train_on == "each" and not self.mode.inferring:
             turns = [[e] if is_prompt else e.each_turn() or [e] for e, is_prompt in zip(examples, prompts, strict=True)]
             examples = [example for group in turns for example in group]
             rows = np.repeat(rows, list(map(len, turns)))
@@ -429,7 +427,7 @@ class Writing(_Examples):
             raise
         columns = self._shown(examples, labelled)
         predicted = _predicted(labels)
-        if labelled and counts.split != "test" and self.changes_rows(encoder):
+        if labelled and counts.split != "test" and self._changes_rows(encoder):
             counts.drop(NOTHING_TRAINED, predicted > 0)
             if not predicted.all():
                 kept = np.flatnonzero(predicted)
@@ -453,8 +451,9 @@ class Writing(_Examples):
             stops += chat_template_of(encoder, given, self.rendering.template_args).stop_ids
         return ModelNeeds("CausalLM", given, tuple(dict.fromkeys(stops)))
 
-    def token_labels(self, row: Mapping[str, Any]) -> list[str | None] | None:
-        return [None if label < 0 else "trained" for label in row["labels"]] if "labels" in row else None
+    def explain(self, row: Mapping[str, Any]) -> Shown:
+        trained = [None if label < 0 else "trained" for label in row["labels"]] if "labels" in row else None
+        return Shown({"": row["input_ids"]}, trained)
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         ids = generated_ids(logits)

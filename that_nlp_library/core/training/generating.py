@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer
 
 from ..base.errors import InputError
-from ..tasks.task import IGNORED
+from ..tasks.finished import IGNORED
 from .kept_columns import signature_of
 from .targets import Goal
 

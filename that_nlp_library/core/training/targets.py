@@ -48,6 +48,6 @@ def goal_of(controller: Any) -> Goal:
     encoder = controller._plan.tokenizing
     plan = controller._rows.plan
     needs = plan.task.model_needs(encoder)
-    targets = [_target(head, needs) for head in plan.task.label_heads]
+    targets = [_target(head, needs) for head in plan.task.labelling.outputs]
     kept = list(plan.spec.cols_to_keep)
-    return Goal(needs, targets, list(plan.task.inputs), kept, encoder.fills["input_ids"], encoder.options.pack)
+    return Goal(needs, targets, list(plan.task.reads.inputs), kept, encoder.fills["input_ids"], encoder.options.pack)
