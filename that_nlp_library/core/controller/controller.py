@@ -18,12 +18,13 @@ from ..base.arguments import listed, positive
 from ..base.errors import InputError
 from ..base.workers import Pace
 from ..batches.ordering import Deal
+from .loading import load_rows
 from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import make_spec
 from ..process.inference import TestSets, columns_from_raws
 from ..read.inputs import standard_split
-from ..storage.saving import Saved, read_saved, write_saved
+from ..storage.saving import Saved, write_saved
 
 # %% ../../../nbs/core/controller/controller.ipynb #ee7d712d
 if TYPE_CHECKING:
@@ -175,7 +176,7 @@ class Controller:
 
         task = self._rows.plan.task
         weights = task.labelling.class_weights(
-            self._rows.selected("train"), self._rows.finished("train") if self._plan.encoder else None
+            self._rows.train_labels(), self._rows.finished("train") if self._plan.encoder else None
         )
         return task.labelling.by_head([None if values is None else torch.from_numpy(values) for values in weights])
 
@@ -327,14 +328,11 @@ class Controller:
     @classmethod
     def load(
         cls,
-        folder: str | os.PathLike[str],  # what `save` or `that-nlp prepare` wrote
+        folder: str | os.PathLike[str],  # what `save` or `that-nlp prepare` wrote; a prepared folder may be at a URL
         data: bool = True,  # False loads only what inference needs
         trust_code: bool = False,  # allow stored functions, which can run any code
     ) -> Self:
         "The controller saved in `folder`."
-        saved, controller = read_saved(Path(folder).expanduser(), data, trust_code), cls.__new__(cls)
-        settings = dict(saved.settings)
-        read_options = settings.pop("read_options")
-        controller._rows = cls._ROWS(saved.plan.spec, None, Pace(**settings), read_options, saved.plan)
-        controller._rows.restore(saved)
+        controller = cls.__new__(cls)
+        controller._rows = load_rows(cls._ROWS, folder, data, trust_code)
         return controller
