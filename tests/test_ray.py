@@ -15,11 +15,16 @@ import uuid
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+import cluster_script
 import fsspec
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import ranks
+import tiny_training
 from datasets import load_dataset
+from test_distributed import in_order, launch
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
@@ -89,7 +94,7 @@ class FlatStore(fsspec.AbstractFileSystem):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
+def small_stretches(monkeypatch):
     monkeypatch.setattr(cutting, "_LEAST_BYTES", 2**16)
 
 
@@ -149,7 +154,7 @@ def witness(folder, fatal_call):
 class TestOnTwoNodes:
     @pytest.mark.filterwarnings("ignore:Dropped")
     def test_the_local_rows_reach_an_object_store_though_a_worker_is_killed(
-        self, cluster, small_pieces, sample_csv, words, tmp_path
+        self, cluster, small_stretches, sample_csv, words, tmp_path
     ):
         header, _, rows = sample_csv.read_bytes().partition(b"\n")
         (tmp_path / "large.csv").write_bytes(header + b"\n" + rows * 6 + b"1,2,3,4,5,6,7,8,9,10,11,12,13\n")
@@ -188,6 +193,25 @@ class TestOnTwoNodes:
         assert not [key for key in store.find("bucket") if "unfinished" in key]
         store.get("bucket/reviews", str(tmp_path / "copy"), recursive=True)
         assert TextDataController.load(tmp_path / "copy", trust_code=True).label_lists == tdc.label_lists
+
+    def test_the_cluster_page_prepares_trains_on_two_ranks_and_resumes_on_three(
+        self, cluster, roberta, tmp_path, needs_text_trainer
+    ):
+        tiny_training.write_checkpoints(tmp_path, roberta)
+        rows = pd.DataFrame({"text": tiny_training.columns(128)["text"], "n": range(128)})
+        files = [tmp_path / "a.csv", tmp_path / "b.csv"]
+        rows[:50].to_csv(files[0])
+        rows[50:].to_csv(files[1])
+        tdc = TextDataController(files, "text", "n", "regression", val_ratio=None, verbose=False)
+        prepare_on_ray(tdc, str(tmp_path / "tokenizer"), tmp_path / "prepared", workers=1)
+        tdc.process_and_tokenize(str(tmp_path / "tokenizer"), shuffle_trn=False)
+        loaded, loader = TextDataController.load(tmp_path / "prepared"), tdc.dataloader()
+        assert loaded.origin(50) == tdc.origin(50) == {"file": str(files[1]), "row": 0}
+        expected = [row for _ in range(2) for batch in loader for row in ranks.rows_of(batch)]
+
+        killed = launch(cluster_script.run, 2, tmp_path, 5, kill=True)  # one step after its first checkpoint
+        resumed = launch(cluster_script.run, 3, tmp_path, None)
+        assert in_order(killed, 4) + in_order(resumed) == expected
 
     def test_a_failing_step_raises_its_own_error_and_leaves_nothing(self, cluster, sample_csv, words, tmp_path):
         tdc = TextDataController(sample_csv, "Review Text", content_transformations=lambda text: 1 / 0, verbose=False)

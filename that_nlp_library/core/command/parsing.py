@@ -71,7 +71,7 @@ _PREPARE_EXAMPLES = """examples:
 
 then, in Python:
   datasets.load_dataset("prepared")       # train and validation, with their class names
-  TextDataController.load("prepared")     # prepares new text for inference
+  TextDataController.load("prepared")     # trains from the shards, and prepares new text
 """
 
 

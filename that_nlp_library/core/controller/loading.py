@@ -7,6 +7,7 @@ __all__ = ['load_rows']
 
 # %% ../../../nbs/core/controller/loading.ipynb #2a00a372
 import os
+from typing import Any
 
 from ..base.workers import Pace
 from .memory_rows import MemoryRows
@@ -16,7 +17,7 @@ from ..storage.prepared_folder import Location, local_declaration, open_prepared
 from ..storage.saving import Saved, read_saved
 
 # %% ../../../nbs/core/controller/loading.ipynb #6c4dc022
-def _arguments(saved: Saved) -> tuple:
+def _arguments(saved: Saved) -> tuple[Any, ...]:
     settings = dict(saved.settings)
     read_options = settings.pop("read_options")
     return saved.plan.spec, None, Pace(**settings), read_options, saved.plan

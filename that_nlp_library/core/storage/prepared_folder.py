@@ -51,16 +51,26 @@ class Location:
     def __str__(self) -> str:
         return without_secrets(self.address)
 
-    def read(self, name: str) -> bytes:
-        "The content of a file in it."
+    def _open(self, name: str) -> Any:
         if self.is_local:
-            return Path(self.address, name).read_bytes()
+            return Path(self.address, name).open("rb")
         if is_web(self.address):
             url = urlsplit(self.address)
-            with WebFile(url._replace(path=f"{url.path.rstrip('/')}/{quote(name)}").geturl()) as file:
-                return b"".join(iter(lambda: file.read(1 << 20), b""))
+            return WebFile(url._replace(path=f"{url.path.rstrip('/')}/{quote(name)}").geturl())
         system, path = fsspec.url_to_fs(self.address)
-        return system.cat_file(f"{path}/{name}")
+        return system.open(f"{path}/{name}", "rb")
+
+    def read(self, name: str) -> bytes:
+        "The content of a file in it."
+        with self._open(name) as file:
+            return b"".join(iter(lambda: file.read(1 << 22), b""))
+
+    def has(self, name: str) -> bool:
+        try:
+            self._open(name).close()
+        except FileNotFoundError:
+            return False
+        return True
 
     def stamp(self, name: str) -> tuple[int, int] | None:
         "The size and time of a local file; None if it is missing."
@@ -129,7 +139,7 @@ class PreparedFolder:
 
     def _is_kept(self, names: list[str]) -> bool:
         "Users may delete a split, all shards, or the selected rows."
-        return any(map(self.location.stamp, names)) if self.location.is_local else bool(names)
+        return any(map(self.location.has, names if self.location.is_local else names[:1] + names[-1:]))
 
     def shards_of(self, split: str) -> list[str]:
         return [name for name in self.shards if name.startswith(f"{split}/")]
