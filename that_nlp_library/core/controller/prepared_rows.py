@@ -151,8 +151,7 @@ class PreparedRows(Rows):
 class PreparedTables(PreparedRows, MemoryRows):
     "The rows of `TextDataController.load` on a prepared folder."
 
-    @cached_property
-    def ddict(self) -> Any:
+    def _map_all(self) -> DatasetDict | None:
         splits = self.prepared.splits
         tables = {split: self.mapped(split).finished for split in splits}
         self._as_prepared = {split: as_dataset(table) for split, table in tables.items()}
@@ -163,10 +162,14 @@ class PreparedTables(PreparedRows, MemoryRows):
                 self._run.selected[split] = selected.drop_columns(RAW_LENGTH)
         return DatasetDict(self.published) if splits else None
 
+    @cached_property
+    def ddict(self) -> Any:
+        return self._map_all()
+
     @property
     def run(self) -> Run:
         if self._run is None:
-            PreparedTables.ddict.func(self)  # `ddict` may have been set without ever being read
+            self._map_all()  # `ddict` may have been set without ever being read
         return super().run
 
     def feed(self, split: str) -> TableFeed:

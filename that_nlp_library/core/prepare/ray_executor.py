@@ -172,7 +172,7 @@ class RayExecutor(Executor):
         batches = self._pipeline(job, stretches).iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
         )
-        results = {}
+        results: dict[tuple[int, int], Any] = {}
         index = 0
         try:
             for batch in batches:
