@@ -213,5 +213,5 @@ class MemoryRows(Rows):
             warnings.warn(
                 "This save is of a stream, so main_ddict is left out. TextDataControllerStreaming.load reads it.",
                 DataWarning,
-                stacklevel=3,
+                stacklevel=4,
             )

@@ -163,7 +163,7 @@ class StreamRows(Rows):
             warnings.warn(
                 "This save holds finished rows, which a stream leaves out. TextDataController.load reads them.",
                 DataWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def __getattr__(self, name: str) -> Any:
