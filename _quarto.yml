@@ -44,6 +44,8 @@ website:
           - guide/recipes.ipynb
           - guide/files.ipynb
           - guide/labels.ipynb
+          - guide/annotations.ipynb
+          - guide/chats.ipynb
           - guide/saving.ipynb
           - guide/cluster.ipynb
           - guide/torchtext.ipynb
