@@ -18,7 +18,8 @@ from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of
 from .feeds import Feed
 from ..plan.plan import Plan
-from ..tasks.finished import BatchFormat
+from ..process.text_stage import TextStage
+from ..tasks.finished import BatchFormat, Occasion
 from ..tokens.encoder import no_pad_token
 
 # %% ../../../nbs/core/batches/collate.ipynb #7b406326
@@ -87,10 +88,10 @@ class Collator:
     def fitted(self, feed: Feed) -> Feed:
         "`feed` with just the columns of a batch."
         form = self.plan.batch_format(feed.columns)
-        if form.fills.keys().isdisjoint(feed.columns):
+        if set(form.sequences).isdisjoint(feed.columns):
             raise InputError("These rows have no token ids. Pass what prepare_test_dataset returned.")
         for name in self.keep:
-            if name not in feed.columns or name in (*form.columns, "labels"):
+            if name not in feed.columns or name in (*form.columns, *form.fills, "labels"):
                 fix = "A pack has no other columns" if feed.stage.packs else "Name it in cols_to_keep"
                 raise InputError(
                     f"keep={name!r} is in every batch already."
@@ -110,31 +111,51 @@ class Collator:
         for size, (low, high) in zip(sizes, pairwise(bounds), strict=True):
             yield torch.from_numpy(flat[low:high].astype(np.int64).reshape(size, -1))
 
-    def _batches(self, form: BatchFormat, columns: dict[str, Any], sizes: Sequence[int]) -> Iterator[Batch]:
-        padded = {
-            name: self._padded(columns[name], fill, form.side, sizes)
-            for name, fill in form.fills.items()
-            if name in columns
-        }
+    def _sequences(
+        self, form: BatchFormat, columns: dict[str, Any], sizes: Sequence[int], occasion: Occasion
+    ) -> Iterator[Batch]:
+        "The padded sequences of each batch."
+        if form.composer is None:
+            names = [name for name in form.fills if name in columns]
+            padded = {name: self._padded(columns[name], form.fills[name], form.side, sizes) for name in names}
+            for _ in sizes:
+                yield {name: next(tensors) for name, tensors in padded.items()}
+            return
+        for start, stop in pairwise(offsets_of(np.array(sizes)).tolist()):
+            sources = {name: columns[name].rows(start, stop) for name in form.sequences if name in columns}
+            size = (stop - start) * form.composer.sequences
+            yield {
+                name: next(self._padded(rows, form.fills[name], form.side, [size]))
+                for name, rows in form.composer.compose(sources, occasion).items()
+            }
+
+    def _batches(
+        self, form: BatchFormat, columns: dict[str, Any], sizes: Sequence[int], occasion: Occasion
+    ) -> Iterator[Batch]:
+        sequences = self._sequences(form, columns, sizes, occasion)
         targets = form.to_arrays({name: columns[name] for name in form.labels})
         kept = {name: _riding(columns[name]) for name in self.keep}
         for start, stop in pairwise(offsets_of(np.array(sizes)).tolist()):
-            batch = {name: next(tensors) for name, tensors in padded.items()} | _cut(targets, start, stop)
+            batch = next(sequences) | _cut(targets, start, stop)
             batch.update((name, values[start:stop]) for name, values in kept.items())
             if "position_ids" in batch and self.encoder.options.lossless_packs:
                 batch |= example_bounds(batch["position_ids"])
             yield PackedBatch(batch | dict(form.constants)) if form.constants else batch
 
-    def batches(self, table: pa.Table, sizes: Sequence[int]) -> Iterator[Batch]:
-        "`table` cut into batches of `sizes`."
+    def batches(self, table: pa.Table, sizes: Sequence[int], stage: TextStage | None = None) -> Iterator[Batch]:
+        "`table` cut into batches of `sizes`. `stage` is that of its split and epoch; without one, they are held out."
         form = self.plan.batch_format(table.column_names)
-        columns = {name: Ragged.from_arrow(table[name]) for name in form.fills if name in table.column_names}
-        return self._batches(
-            form, columns | {name: table[name].combine_chunks() for name in (*form.labels, *self.keep)}, sizes
-        )
+        columns = {name: Ragged.from_arrow(table[name]) for name in form.sequences if name in table.column_names}
+        columns |= {name: table[name].combine_chunks() for name in (*form.labels, *self.keep)}
+        seed = self.plan.spec.seed
+        occasion = Occasion(seed, stage.epoch, stage.split == "train") if stage else Occasion(seed)
+        return self._batches(form, columns, sizes, occasion)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
         form = self.plan.batch_format(rows[0].keys())
         values = {name: [_plain(row[name]) for row in rows] for name in form.columns if name in rows[0]}
-        columns = {name: (Ragged.from_lists if name in form.fills else pa.array)(values[name]) for name in values}
-        return next(self._batches(form, columns, [len(rows)]))
+        columns = {name: (Ragged.from_lists if name in form.sequences else pa.array)(values[name]) for name in values}
+        occasion = Occasion()
+        if form.composer and form.composer.draws:  # no epoch is known, so torch's generator keeps the draws fresh
+            occasion = Occasion(int(torch.randint(2**62, ())))
+        return next(self._batches(form, columns, [len(rows)], occasion))

@@ -10,7 +10,13 @@ from typing import Literal, NamedTuple
 
 # %% ../../../nbs/core/tasks/model_needs.ipynb #55463850
 ModelKind = Literal[
-    "SequenceClassification", "TokenClassification", "QuestionAnswering", "CausalLM", "Seq2SeqLM", "TextEncoding"
+    "SequenceClassification",
+    "TokenClassification",
+    "QuestionAnswering",
+    "CausalLM",
+    "MaskedLM",
+    "Seq2SeqLM",
+    "TextEncoding",
 ]
 
 
@@ -20,3 +26,4 @@ class ModelNeeds(NamedTuple):
     kind: ModelKind
     chat_template: str | None = None  # if it is not the tokenizer's own
     stop_ids: tuple[int, ...] = ()  # the tokens with which the model learns to end an answer
+    trained_by: str | None = None  # how it is trained, if it cannot compute a loss from a batch by itself
