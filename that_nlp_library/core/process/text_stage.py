@@ -28,7 +28,7 @@ from ..base.workers import ordered_map
 from ..plan.plan import Plan
 from ..plan.steps import apply_step, cleaned_columns, metadata_prefixes
 from .long_rows import finished_rows
-from .packing import WHOLE_PACKS, packed
+from .packing import pack_schema, packed
 from ..tasks.finished import with_example
 from ..tasks.task import changes_rows, is_hidden
 from ..tasks.text_batch import TextBatch
@@ -105,8 +105,7 @@ class TextStage:
         "The features of a whole split, which is packed if that was asked for."
         if not self.packs:
             return self.layout(selected)[0]
-        encoder = self.plan.tokenizing
-        return Features.from_arrow_schema(WHOLE_PACKS if encoder.options.pack == "whole" else encoder.schema)
+        return Features.from_arrow_schema(pack_schema(self.task, self.plan.tokenizing))
 
     def trace(self, batch: TextBatch, cleaned: list[list[str]] | None = None) -> Iterator[str]:
         "Apply one step after the other to `batch`, and yield the name of each. `cleaned` spares the transformations."
@@ -185,7 +184,7 @@ class TextStage:
             return
         encoder, schema = self.plan.tokenizing, self.result_features(pa.schema([])).arrow_schema
         counts = (tally or Tally()).of(self.split)
-        for table in packed(finished, encoder):
+        for table in packed(finished, encoder, schema):
             counts.note(PACKS, len(table))
             counts.note(PACKED_TOKENS, pc.sum(pc.list_value_length(table["input_ids"])).as_py())
             yield table.cast(schema)
