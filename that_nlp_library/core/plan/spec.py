@@ -7,7 +7,7 @@ __all__ = ['TRAIN_ONLY', 'Spec', 'make_spec']
 
 # %% ../../../nbs/core/plan/spec.ipynb #dca49aab
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -15,13 +15,15 @@ from typing import Any
 from ..base.arguments import listed, positive, share_or_count
 from ..base.columns import WantedColumns
 from ..base.errors import InputError, InputTypeError
-from ..base.user_functions import UserFunction, by_column, name_of
+from ..base.passages import LEAST_WORDS, passages_of
+from ..base.user_functions import UserFunction, by_column, excerpt, name_of
+from ..base.value_filters import is_missing
 from ..tasks.classification import Classification
 from ..tasks.task import Task
 from ..text_steps.step import Step, as_step
 
 # %% ../../../nbs/core/plan/spec.ipynb #51e253c0
-TRAIN_ONLY = "augmentations", "upsampling"  # fields that may hold code which inference never runs
+TRAIN_ONLY = "augmentations", "upsampling", "decontaminate"  # fields with code or texts that inference never uses
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Spec:
     time_col: str | None = None
     check_test_leak: bool = False
     balance: str | None = None
+    decontaminate: tuple[str, ...] = ()
     # Of the rules that no argument names. Edition 1, in formats 1 and 2, keeps blank texts, compares pairs in their
     # order and Unicode as it is written, moves no row for a class, compares no groups with a given set, and takes
     # the first rows of a mix's source.
@@ -190,6 +193,28 @@ def _each_filter(filter_dict: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [(name, fn) for name, fns in filter_dict.items() for fn in (fns if isinstance(fns, list | tuple) else [fns])]
 
 
+def _benchmark(given: Any) -> tuple[str, ...]:
+    "The texts of `decontaminate`."
+    fix = "Pass a list or a column of texts, as in decontaminate=read_table('benchmark.jsonl')['question']."
+    if given is None:
+        return ()
+    is_table = isinstance(given, Mapping) or hasattr(given, "column_names") or hasattr(given, "columns")
+    if is_table or not isinstance(given, Iterable):
+        raise InputTypeError(f"decontaminate takes no {type(given).__name__}. {fix}", "decontaminate")
+    cells = [given] if isinstance(given, str) else getattr(given, "to_pylist", lambda: given)()
+    texts = [cell for cell in cells if not is_missing(cell)]
+    if others := [text for text in texts if not isinstance(text, str)]:
+        raise InputTypeError(f"decontaminate holds {excerpt(others[0], 80)}, which is no text. {fix}", "decontaminate")
+    distinct = tuple(sorted(set(map(str, texts))))
+    if distinct and not len(passages_of(distinct)):
+        raise InputError(
+            f"No text of decontaminate has {LEAST_WORDS} words, so it would find nothing. The first is "
+            f"{excerpt(texts[0], 80)}. {fix}",
+            "decontaminate",
+        )
+    return distinct
+
+
 def make_spec(main_text: str | None = None, **given: Any) -> Spec:
     "A `Spec` from a controller's arguments, under their public names."
     get, seed = given.get, given.get("seed", 42)
@@ -228,6 +253,7 @@ def make_spec(main_text: str | None = None, **given: Any) -> Spec:
         test_ratio=share_or_count("test_ratio", get("test_ratio") or None),
         time_col=get("time_col"),
         check_test_leak=bool(get("check_test_leak", True)),
+        decontaminate=_benchmark(get("decontaminate")),
         edition=2,
         **chosen,
     )

@@ -8,6 +8,7 @@ __all__ = ['EXTRA', 'TEXT_HASH', 'UNIT', 'STRATUM', 'COPY_HASH', 'COMPARED', 'DA
 
 # %% ../../../nbs/core/select/screen.ipynb #69373f77
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,7 @@ import pyarrow.compute as pc
 from datasets import Features, Value
 
 from ..base.columns import COPY, ROW
+from ..base.passages import Passages, passages_of
 from ..base.randomness import derive, make_keys
 from ..base.tables import strings_of
 from ..base.tally import Tally
@@ -27,17 +29,19 @@ from ..plan.steps import cleaned_column
 from ..read.memory_sources import array_of, features_of
 from ..read.source import Source
 from .cleaning import Cleaning, can_change_hashes, can_empty, have_drawn
+from .contamination import MATCHED, matched_words
 from .rules import Depth
 from .split import hash_column, hash_strings
 from .times import read_times
 from ..tasks.candidates import NO_TEXT, Candidates, is_blank
 from ..tasks.heads import class_names_of, flat_ids, label_column, tidy
-from ..tasks.task import Task
+from ..tasks.task import Task, is_hidden
 
 # %% ../../../nbs/core/select/screen.ipynb #d051da51
-EXTRA, TEXT_HASH, UNIT, STRATUM, COPY_HASH, COMPARED, DAY_FIRST, MONTH_FIRST = FOR_RULES = tuple(
+EXTRA, TEXT_HASH, UNIT, STRATUM, COPY_HASH, COMPARED, DAY_FIRST, MONTH_FIRST = (
     f"__{name}" for name in "extra text_hash unit stratum copy_hash compared day_first month_first".split()
 )
+FOR_RULES = EXTRA, TEXT_HASH, UNIT, STRATUM, COPY_HASH, COMPARED, DAY_FIRST, MONTH_FIRST, MATCHED
 NO_TIME = "no time"
 BEFORE_FILTERS, AFTER_FILTERS = "before the filters: ", "after the filters: "  # start the name of a label's histogram
 _FILTER, _UPSAMPLE, _DERIVE, _ROW_FILTER, _CLEANED_FILTER = -1, -3, -8, -9, -10  # salts, unlike any row number
@@ -172,10 +176,14 @@ class Screen:
         spec = self.spec
         return depth >= Depth.TEXTS and spec.edition > 1 and not self.inferring and can_empty(spec.transformations)
 
+    def _decontaminates(self, depth: Depth) -> bool:
+        return depth >= Depth.TEXTS and self.origin == "train" and bool(self.spec.decontaminate)
+
     def cleans(self, depth: Depth) -> bool:
         "Whether screening to `depth` runs the transformations."
         filters = self.filtering and bool(self.spec.cleaned_filters)
-        return filters or self._drops_emptied(depth) or (depth == Depth.HASHES and self.compares_cleaned)
+        searches = self._decontaminates(depth) and can_change_hashes(self.spec.transformations)
+        return filters or searches or self._drops_emptied(depth) or (depth == Depth.HASHES and self.compares_cleaned)
 
     @property
     def in_process(self) -> bool:
@@ -276,9 +284,22 @@ class Screen:
             columns[STRATUM] = make_keys(*(hash_strings(_spelled(rows, column)) for column in spec.stratify_cols))
         return columns
 
+    @cached_property
+    def _passages(self) -> Passages:
+        return passages_of(self.spec.decontaminate)
+
+    def _matched(self, task: Task, kept: pa.Table, cleaning: Cleaning) -> pa.Array:
+        "The benchmark's words in each row: in its texts, raw or cleaned, or in any text that its task has stored."
+        texts = task.texts(kept)
+        stored = [kept[name] for name in kept.column_names if is_hidden(name) or name in self.spec.text_columns]
+        columns = [*texts, *(column for column in stored if column.type == pa.string())]
+        if can_change_hashes(self.spec.transformations):
+            columns += [pa.chunked_array([cleaning.alone(column, side)]) for side, column in enumerate(texts)]
+        return matched_words(self._passages, columns, len(kept))
+
     def _look_at_texts(self, rows: Candidates, task: Task, depth: Depth) -> None:
-        "Hash the texts and drop those that cleaning empties, as far as `depth` goes, and filter the cleaned ones."
-        if not (self.cleans(depth) or depth == Depth.HASHES):
+        "Hash, search and filter the texts, and drop those that cleaning empties, as far as `depth` goes."
+        if not (self.cleans(depth) or depth == Depth.HASHES or self._decontaminates(depth)):
             return
         spec = self.spec
         kept = self._table(rows)
@@ -295,6 +316,9 @@ class Screen:
                 for name, values in self._hashes(rows, task, kept, comparing).items():
                     rows.put(name, values)
                 rows.tally.record(self.origin, "hashing for the split", len(rows), len(rows))
+            if self._decontaminates(depth):
+                rows.put(MATCHED, self._matched(task, kept, cleaning))
+                rows.tally.record(self.origin, "search for the benchmark", len(rows), len(rows))
             if self._drops_emptied(depth):
                 emptied = cleaning.emptied(texts)
             if self.cleans(depth) and task.begin(kept.slice(0, 0)).is_plain:
