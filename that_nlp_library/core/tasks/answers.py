@@ -38,6 +38,7 @@ from that_nlp_library.core.tasks.finished import (
     token_features,
     with_example,
 )
+from .gold import Gold
 from .head_specs import HeadSpec
 from .heads import Head, label_column
 from .labelling import Labelling
@@ -51,7 +52,7 @@ from that_nlp_library.core.tasks.on_tokens import (
     raw_column,
     raw_values,
 )
-from .predictions import column_of
+from .predictions import column_of, sigmoid, threshold_of
 from that_nlp_library.core.tasks.task import (
     HIDDEN,
     Task,
@@ -211,6 +212,7 @@ def _most_tokens(starts: NDArray[Any], ends: NDArray[Any], characters: int) -> i
 # %% ../../../nbs/core/tasks/answers.ipynb #08955f7c
 _START, _END = f"{HIDDEN}_start", f"{HIDDEN}_end"  # -1 for no answer
 _ANSWERS = f"{HIDDEN}_answers"
+_IS_LABELLED = f"{HIDDEN}_given"  # in a test set, tells a missing label from "no answer"
 _IMPOSSIBLE = "is_impossible"
 _LONGEST, _USUAL_TOKENS = "characters in the longest answer", 30
 ANSWERED, UNANSWERED = "has an answer", "has no answer"
@@ -345,6 +347,8 @@ class Answers(Task):
         rows.put(_START, bounds[0])
         rows.put(_END, bounds[1])
         rows.put(_ANSWERS, pa.array(found, Features({"_": _LAYOUT}).arrow_schema.types[0]))
+        if rows.split == "test":
+            rows.put(_IS_LABELLED, pa.array([cell is not None for cell in rows.values(self.answers)], pa.bool_()))
         kinds = [None if rows.split != "train" else ANSWERED if texts else UNANSWERED for texts, _ in found]
         rows.put(label_column(0), self.heads[0].encode(kinds))
         note_fact(self.heads[0], rows, _LONGEST, (bounds[1] - bounds[0]).max(initial=0))
@@ -412,7 +416,7 @@ class Answers(Task):
         span = (int(starts[first]), int(ends[last])) if score > -np.inf else (0, 0)
         return [(score, total, *span), (float(both[0][null] + both[1][null]), total, 0, 0)]
 
-    def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
+    def decode(self, logits: Any, threshold: Any, rows: Dataset | None, encoder: Encoder | None) -> Any:
         pair = getattr(logits, "predictions", logits)
         if hasattr(logits, "start_logits"):
             pair = logits.start_logits, logits.end_logits
@@ -423,6 +427,9 @@ class Answers(Task):
             Ragged.from_arrow(column_of(rows, name)) for name in ("input_ids", "token_starts", "token_ends")
         )
         cls = getattr(encoder and encoder.tokenizer, "cls_token_id", None)
+        least: Any = threshold_of(self.heads[0], threshold, 1)
+        if least is None:
+            least = 0.5 if self.heads[0].knows(UNANSWERED) else 0
         results = []
         for (first, stop), raw in zip(
             pairwise(examples.tolist()), raw_values(rows, self.context, examples), strict=True
@@ -436,10 +443,19 @@ class Answers(Task):
                 )
             best = max((span for span, _ in found), key=lambda span: span[0])
             nothing = min(no_answer for _, no_answer in found)
-            score, total, start, end = nothing if self.heads[0].knows(UNANSWERED) and nothing[0] > best[0] else best
+            chance = float(sigmoid(best[0] - nothing[0]))
+            score, total, start, end = best if chance >= least else nothing
             context = raw.as_py()
             start, end = trimmed(context, start, end)
-            results.append(
-                {"text": context[start:end], "start": start, "end": end, "score": float(np.exp(score - total))}
-            )
+            answer = {"text": context[start:end], "start": start, "end": end, "score": float(np.exp(score - total))}
+            results.append(answer | {"answer_probability": chance})
         return results
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        if _ANSWERS not in selected.column_names:
+            return [Gold(self.answers, "answers")]
+        references = [cell["text"] for cell in selected[_ANSWERS].to_pylist()]
+        if _IS_LABELLED in selected.column_names:
+            flags = selected[_IS_LABELLED].to_pylist()
+            references = [texts if flag else None for texts, flag in zip(references, flags, strict=True)]
+        return [Gold(self.answers, "answers", references)]

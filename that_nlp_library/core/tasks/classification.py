@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DENSE_LABELS', 'LabelledTexts', 'Classification']
 
-# %% ../../../nbs/core/tasks/classification.ipynb #d9a87137
+# %% ../../../nbs/core/tasks/classification.ipynb #bc2f69c2
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -37,11 +37,19 @@ from that_nlp_library.core.tasks.finished import (
     with_example,
 )
 from .head_specs import HeadSpec, make_head_specs
-from .heads import Head, LabelColumns, class_names_of, label_column, multi_hot, tidy
+from that_nlp_library.core.tasks.heads import (
+    Head,
+    LabelColumns,
+    class_names_of,
+    label_column,
+    multi_hot,
+    tidy,
+    unseen_column,
+)
 from .labelling import Labelling
 from .model_needs import ModelNeeds
 from .multilabel import as_list, flagged, vector_width
-from .predictions import as_numpy, decode_head, example_starts
+from .predictions import as_numpy, decode_head, mean_of_windows
 from .row_labelling import RowLabelling
 from .task import ADVICE, UNSEEN_CLASS, Task, TaskColumns, Traits, changed
 from .text_batch import TextBatch
@@ -123,6 +131,21 @@ def _with_empty_cells(rows: Candidates, spec: HeadSpec, ids: pa.Array) -> pa.Arr
             "empty_labels",
         )
     return ids
+
+
+def _unseen_names(head: Head, cells: list[Any], unknown: list[Any], names: list[str] | None) -> pa.Array:
+    "The `unknown` cells by name, and null for the others."
+
+    def spelled(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(spelled, value))
+        return names[value] if names and value in range(len(names)) else str(value)
+
+    def is_unseen(cell: Any) -> bool:
+        return cell in unknown and tidy(cell) != -1  # which marks a row without a label
+
+    kind = pa.list_(pa.string()) if head.multi else pa.string()
+    return pa.array([spelled(tidy(cell)) if is_unseen(cell) else None for cell in cells], kind)
 
 
 @lru_cache(maxsize=8)
@@ -278,6 +301,8 @@ class LabelledTexts(Task):
                 if spec.assumed and not (head.vector or rows.inferring):
                     _refuse_repeats(rows, head, cells, ids)
                 ids = _with_empty_cells(rows, spec, ids)
+            if unknown is not None:
+                rows.put(unseen_column(index), _unseen_names(head, cells, unknown, None if spec.transform else names))
             rows.put(label_column(index), ids)
             present.append(ids.is_valid().to_numpy(zero_copy_only=False))
         rows.keep(
@@ -318,7 +343,7 @@ class LabelledTexts(Task):
         labels = tuple(name for name in ("label", "labels") if name in columns)[:1]
         return BatchFormat(encoder.fills, encoder.tokenizer.padding_side, labels, self._batch_labels)
 
-    def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
+    def decode(self, logits: Any, threshold: Any, rows: Dataset | None, encoder: Encoder | None) -> Any:
         heads = self.heads
         if not heads:
             raise InputError("There is nothing to decode: this controller has no label_names.", "label_names")
@@ -329,8 +354,9 @@ class LabelledTexts(Task):
             raise InputError(f"With several heads, logits is a dict with the keys {[head.name for head in heads]}.")
         scores = [as_numpy(logits[head.name]) for head in heads]
         if rows is not None or (encoder and encoder.options.stride is not None):
-            starts = example_starts(rows, len(scores[0]))[:-1]  # a text's logits are the mean of its windows'
-            scores = [(np.add.reduceat(values, starts).T / np.diff([*starts, len(values)])).T for values in scores]
+            scores = [mean_of_windows(values, rows) for values in scores]
+        if isinstance(threshold, Mapping) and threshold.keys() <= {head.name for head in heads}:
+            threshold = {head.name: threshold.get(head.name) for head in heads}
         return self.labelling.by_head(
             [decode_head(head, values, threshold) for head, values in zip(heads, scores, strict=True)]
         )

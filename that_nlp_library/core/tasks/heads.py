@@ -71,6 +71,8 @@ def flat_ids(ids: pa.Array) -> pa.Array:
 class Head:
     "One label column, and what is known of its classes."
 
+    threshold: float | list[float] | None = None  # for `decode`, once it is tuned
+
     def __init__(
         self,
         name: str,
@@ -111,11 +113,18 @@ class Head:
 
     def to_json(self) -> dict[str, Any]:
         fields = {key: getattr(self, key) for key in ("name", "regression", "classes", "multi", "indexed", "vector")}
+        if self.threshold is not None:
+            fields["threshold"] = self.threshold
         return fields | ({"facts": dict(self.facts)} if self.facts else {})
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Head":
-        return cls(**{key: value for key, value in fields.items() if key != "doubts"})  # format 2 stored its warnings
+        arguments = {
+            key: fields[key] for key in fields.keys() - {"threshold", "doubts"}
+        }  # format 2 stored its warnings
+        head = cls(**arguments)
+        head.threshold = fields.get("threshold")
+        return head
 
     @cached_property
     def _ids_by_folded(self) -> dict[str, int | None]:

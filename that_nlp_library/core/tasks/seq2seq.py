@@ -24,6 +24,7 @@ from ..read.read_options import ReadOptions
 from ..read.source import Source
 from .candidates import NO_LABEL, NO_TEXT, Candidates, parsed
 from .finished import IGNORED, BatchFormat, Finished, Shown, taken, token_features
+from .gold import Gold
 from .labelling import Labelling
 from .model_needs import ModelNeeds
 from that_nlp_library.core.tasks.task import (
@@ -81,6 +82,7 @@ def _without_eos(labels: pa.Array, is_cut: Any, eos_id: int | None) -> pa.Array:
 
 # %% ../../../nbs/core/tasks/seq2seq.ipynb #e94d911d
 _SOURCE, _TARGET = f"{HIDDEN}_source", f"{HIDDEN}_target"
+_REFERENCES = f"{HIDDEN}_references"  # all targets of a row, where the column holds lists
 CUT_TARGETS, UNKNOWN_TARGETS, TARGET_TOKENS = "targets cut by truncation", "unknown tokens in targets", "target tokens"
 LONG_TARGET = "too long a target"
 _SURELY_TOO_MANY = 2000  # unknown tokens in one batch, for which a stream need not wait for the end of its pass
@@ -154,6 +156,11 @@ class Seq2Seq(Task):
         if self.target in rows or self.source not in rows:
             targets = self._column(rows, self.target, lambda lists: pc.binary_join(pc.list_slice(lists, 0, 1), ""))
             rows.put(_TARGET, targets := targets.fill_null(""))
+            references = pa.nulls(len(rows), pa.list_(pa.string()))
+            if self.target in rows and pa.types.is_nested(rows.table[self.target].type):
+                references = self._column(rows, self.target, lambda lists: lists)
+            if self.edition > 2:
+                rows.put(_REFERENCES, references)
             rows.keep((pc.binary_length(targets).to_numpy() > 0) | (rows.split == "test"), "labels", NO_LABEL)
 
     def texts(self, selected: pa.Table) -> list[pa.ChunkedArray]:
@@ -216,6 +223,13 @@ class Seq2Seq(Task):
 
     def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
         return as_texts(generated_ids(logits), encoder)
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        if _TARGET not in selected.column_names:
+            return [Gold(self.target, "text")]
+        lists = selected[_REFERENCES].to_pylist() if _REFERENCES in selected.column_names else [None] * len(selected)
+        pairs = zip(lists, strings_of(selected[_TARGET]), strict=True)
+        return [Gold(self.target, "text", [list(filter(None, several or [first])) or None for several, first in pairs])]
 
     def explain(self, row: Mapping[str, Any]) -> Shown:
         return Shown({"": row["input_ids"]} | ({"target": row["labels"]} if "labels" in row else {}))

@@ -37,6 +37,7 @@ from that_nlp_library.core.read.span_layouts import (
 from .alignment import TracedBatch, trimmed, utf16_hint
 from .candidates import NO_LABEL, Candidates
 from .finished import IGNORED, Finished, in_first_windows, token_features, with_example
+from .gold import Gold, named_labels
 from .heads import Head, label_column, tidy, unseen_column
 from .labelling import Labelling
 from that_nlp_library.core.tasks.on_tokens import (
@@ -370,3 +371,13 @@ class Spans(Tagging):
             offsets = zip(starts.values[at].tolist(), ends.values[at].tolist(), strict=True)
             results.append(_entities(tags, offsets, chances.max(axis=1).tolist(), text.as_py(), whole_words))
         return results
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        tags = named_labels(selected, 0, self.heads[0])
+        if tags is None:
+            return [Gold(self.spans, "spans")]
+        spans = [
+            row and list(zip(bounds[::2], bounds[1::2], (str(tag)[2:] for tag in row), strict=True))
+            for row, bounds in zip(tags, selected[_BOUNDS].to_pylist(), strict=True)
+        ]
+        return [Gold(self.spans, "spans", spans)]

@@ -26,6 +26,7 @@ from ..read.read_options import ReadOptions
 from ..read.source import Source
 from .candidates import Candidates
 from .finished import BatchFormat, Finished, Shown
+from .gold import Gold, MeasureName, row_gold
 from .head_specs import HeadSpec
 from .heads import Head
 from .labelling import Labelling
@@ -179,8 +180,15 @@ class Task(ABC):
         return {first: [None] if content is None else list(listed(content))}
 
     @abstractmethod
-    def decode(self, logits: Any, threshold: float, rows: Dataset | None, encoder: Encoder | None) -> Any:
+    def decode(self, logits: Any, threshold: Any, rows: Dataset | None, encoder: Encoder | None) -> Any:
         "One prediction for each source row behind `rows`, the finished rows that `logits` are for."
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        "What predictions for the `selected` rows are scored against. By default that follows from heads and model."
+        if heads := self.labelling.outputs:
+            return [row_gold(selected, index, head) for index, head in enumerate(heads)]
+        by_model: dict[str, MeasureName] = {"TextEncoding": "retrieval", "CausalLM": "tokens", "MaskedLM": "tokens"}
+        return [Gold(self.reads.inputs[0], by_model.get(self.model_needs(encoder).kind, "none"))]
 
     def explain(self, row: Mapping[str, Any]) -> Shown:
         "The tokens of a finished row."

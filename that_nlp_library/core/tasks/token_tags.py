@@ -33,6 +33,7 @@ from ..read.source import Source
 from ..read.written_lists import parsed
 from .candidates import NO_LABEL, NO_TEXT, Candidates
 from .finished import IGNORED, Finished, in_first_windows, token_features, with_example
+from .gold import Gold, named_labels
 from that_nlp_library.core.tasks.heads import (
     Head,
     LabelColumns,
@@ -375,3 +376,6 @@ class TokenTags(Tagging):
                 tags = _with_blanks_filled(tags, words.values, len(keys[0]) == limit, encoder)
             results.append(with_ends(tags, classes) if self.subwords == "all" else tags)
         return results
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        return [Gold(self.tags, "tags", named_labels(selected, 0, self.heads[0]), selected[WORDS])]
