@@ -9,7 +9,7 @@ __all__ = ['FileSource', 'ClassFolders', 'SideBySide']
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +20,7 @@ from typing import Any, cast
 import pyarrow as pa
 from datasets import Features, Value
 
-from ..base.columns import WantedColumns
+from ..base.columns import WantedColumns, require_columns
 from ..base.opened_files import file_stamp
 from ..base.row_names import RowNames
 from ..base.tables import between, bounded, rechunk
@@ -34,7 +34,7 @@ from that_nlp_library.core.read.file_paths import (
     stored_size,
 )
 from .file_tables import FileTables
-from .input_file import InputFile
+from .input_file import Block, InputFile
 from .memory_sources import features_of
 from .read_options import ReadError, ReadOptions
 from .source import SMALL_STRETCH, Input, SlicedSource, Source
@@ -48,24 +48,48 @@ def _stamp(paths: Sequence[str]) -> Any:
         return None
     return list(map(file_stamp, paths))
 
+# %% ../../../nbs/core/read/file_sources.ipynb #a4c12a5d
+def _small_stretches(stretch: Stretch, blocks: Iterable[tuple[pa.Table, Block]], by_count: bool) -> list[Stretch]:
+    "`stretch` in counted parts, given its `blocks`."
+    small = []
+    start = stretch.start
+    rows = size = 0
+    for table, block in blocks:
+        rows += len(table)
+        size += table.nbytes
+        if block.end and rows:
+            small.append(Stretch(stretch.file, start, block.end, size, rows=rows, ends_by_count=by_count))
+            start = block.end
+            rows = size = 0
+    if rows:
+        small.append(Stretch(stretch.file, start, stretch.stop, size, rows=rows, ends_by_count=by_count))
+    return small
 
+# %% ../../../nbs/core/read/file_sources.ipynb #632272c0
+def _place_of(blocks: Iterable[tuple[pa.Table, Block]], row: int) -> str:
+    "The place of a `row` among `blocks`, or nothing if they end before it."
+    for _, block in blocks:
+        if row < block.num_rows:
+            return block.place(row)
+        row -= block.num_rows
+    return ""
+
+# %% ../../../nbs/core/read/file_sources.ipynb #d8f72dc5
 class FileSource(Source):
     "The rows of some files."
 
     def __init__(self, paths: Paths, wanted: WantedColumns, options: ReadOptions) -> None:
         needed = None if wanted.everything else wanted.needed
-        self.reader = reader = FileTables(paths, options, needed, wanted.text, wanted.optional, wanted=wanted)
-        self.names = RowNames(reader.name, list(map(without_secrets, reader.paths)))
-        self._choose(reader.schema.names, wanted)
-        self.columns, self.paths, self.units, self.number_texts = (
-            reader.schema.names,
-            reader.paths,
-            len(reader.paths),
-            reader.number_texts,
-        )
-        self.json_texts = reader.json_texts
-        self.is_prose = reader.is_prose
-        self.features = features_of(reader.schema, self.name)
+        self.reader = FileTables(paths, options, needed, wanted.text, wanted.optional, wanted=wanted)
+        self.paths = self.reader.paths
+        self.units = len(self.paths)
+        self.names = RowNames(self.reader.name, list(map(without_secrets, self.paths)))
+        require_columns(wanted.needed, self.reader.schema.names, self.name)
+        self.columns = self.reader.schema.names
+        self.number_texts = self.reader.types.number_texts
+        self.json_texts = self.reader.types.json_texts
+        self.is_prose = self.reader.is_prose
+        self.features = features_of(self.reader.schema, self.name)
 
     def tables(self, skipped: Counter[str] | None = None, promptly: bool = False) -> Iterator[pa.Table]:
         return self.tables_from((0, 0), Counter() if skipped is None else skipped, promptly)
@@ -75,7 +99,8 @@ class FileSource(Source):
         for index in range(first_file, self.units):
             self.names.extents.pop(index, None)
             for table in self.reader.file_tables(index, skipped):
-                self.names.seen(index, row, row := row + len(table))
+                self.names.seen(index, row, row + len(table))
+                row += len(table)
                 yield table
 
     def read(self, stretch: Stretch, skipped: Counter[str]) -> Iterator[pa.Table]:
@@ -114,20 +139,8 @@ class FileSource(Source):
         # To know that a quote is never closed, the reader must look past the row. So it must not be stopped there.
         by_count = self.reader.options.on_bad_rows == "skip"
         skipped: Counter[str] = Counter()
-        small: list[Stretch] = []
-        start, rows, size = stretch.start, 0, 0
-
-        def close(stop: int | None) -> None:
-            small.append(Stretch(stretch.file, start, stop, size, rows=rows, ends_by_count=by_count))
-
-        for table, block in self.reader.blocks(stretch.file, skipped, stretch.start, stretch.stop, self._small_bytes):
-            rows += len(table)
-            size += table.nbytes
-            if block.end and rows:
-                close(block.end)
-                start, rows, size = block.end, 0, 0
-        if rows:
-            close(stretch.stop)
+        blocks = self.reader.blocks(stretch.file, skipped, stretch.start, stretch.stop, self._small_bytes)
+        small = _small_stretches(stretch, blocks, by_count)
         if small:
             small[0].skipped.update(skipped)
         return small
@@ -137,17 +150,13 @@ class FileSource(Source):
         return min(SMALL_STRETCH, max(estimated_size(self.paths) // 160, 2**12))
 
     def describe(self, row: int) -> str:
-        (file, left), place = self.names.locate(row), ""
-        with suppress(ValueError, OSError):  # it is read again, as only an error needs a row's line
-            for _, block in (
-                self.reader.blocks(self.names.files.index(file or ""))
-                if self.reader.options.on_bad_rows == "error"
-                else ()
-            ):
-                if (left := left - block.num_rows) < 0:
-                    place = block.place(left + block.num_rows)
-                    break
-        return self.names.describe(row) + (f", at {place}" if place.startswith(("line", "item")) else "")
+        file, row_in_file = self.names.locate(row)
+        place = ""
+        if self.reader.options.on_bad_rows == "error":  # skipped rows would shift the count
+            with suppress(ValueError, OSError):
+                place = _place_of(self.reader.blocks(self.names.files.index(file or "")), row_in_file)
+        described = self.names.describe(row)
+        return f"{described}, at {place}" if place.startswith(("line", "item")) else described
 
     def digest(self, whole: bool) -> str:
         return self.reader.digest(whole)
@@ -155,7 +164,7 @@ class FileSource(Source):
     def stamp(self) -> Any:
         return _stamp(self.paths)
 
-# %% ../../../nbs/core/read/file_sources.ipynb #a4c12a5d
+# %% ../../../nbs/core/read/file_sources.ipynb #19c53ac9
 @dataclass(frozen=True)
 class ClassFolders(Input):
     "What `class_folders` returns."
@@ -179,8 +188,10 @@ class ClassFolders(Input):
             raise ReadError(f"{self.path} holds {several[0]} for one split. Pass a dict of class_folders by split.")
         return {split: ClassFolders(os.path.join(root, name)) for split, (name,) in splits.items()}
 
-
+# %% ../../../nbs/core/read/file_sources.ipynb #1dda08ea
 class _FolderSource(SlicedSource):
+    "The files of one split's class folders, as the columns text and label."
+
     def __init__(self, root: Path, wanted: WantedColumns, options: ReadOptions) -> None:
         if not root.is_dir():
             raise FileNotFoundError(f"There is no folder {root}.")
@@ -188,15 +199,14 @@ class _FolderSource(SlicedSource):
         found = [name for name in below if is_visible(name) and (root / name).is_file()]
         if not found:
             raise ReadError(f"{root} has no folder with files in it. It needs one folder for each class.")
-        self.paths, self.labels, self.options = (
-            [str(root / name) for name in found],
-            [name.partition("/")[0] for name in found],
-            options,
-        )
+        self.paths = [str(root / name) for name in found]
+        self.labels = [name.partition("/")[0] for name in found]
+        self.options = options
         self.names = RowNames(f"the folder {root.name}", self.paths, {row: (row, row + 1) for row in range(len(found))})
         self._choose(["text", "label"], wanted)
         self.features = Features(dict.fromkeys(self.columns, Value("string")))
-        self.rows, self.size = len(found), sum(map(os.path.getsize, self.paths))
+        self.rows = len(found)
+        self.size = sum(map(os.path.getsize, self.paths))
 
     def slice(self, start: int, stop: int) -> pa.Table:
         files = (InputFile(path, self.options, path) for path in self.paths[start:stop])
@@ -209,7 +219,7 @@ class _FolderSource(SlicedSource):
     def stamp(self) -> Any:
         return _stamp(self.paths)
 
-# %% ../../../nbs/core/read/file_sources.ipynb #05b98552
+# %% ../../../nbs/core/read/file_sources.ipynb #97a88f28
 @dataclass(frozen=True)
 class SideBySide(Input):
     "What `side_by_side` returns."
@@ -220,26 +230,24 @@ class SideBySide(Input):
         return _ParallelSource(self.paths, wanted, options)
 
 
+def _column_reader(paths: Any, column: str, wanted: WantedColumns, options: ReadOptions) -> FileTables:
+    "The lines of `paths` as the one `column`. No line is skipped, since that would shift the rest."
+    types = {name: kind for name, kind in (options.column_types or {}).items() if name == column}
+    own = replace(options, format="text", columns=[column], column_types=types, on_bad_rows="error")
+    text_columns = [column] if column in wanted.text else []
+    return FileTables(paths, own, [column], text_columns, wanted=wanted._replace(lines_are_cells=True))
+
+# %% ../../../nbs/core/read/file_sources.ipynb #71930b44
 class _ParallelSource(Source):
+    "Files of equally many lines, each as one column."
+
     def __init__(self, paths: dict[str, Any], wanted: WantedColumns, options: ReadOptions) -> None:
         self.names = RowNames("the files side by side")
         self._choose(list(paths), wanted)
-
-        def reader(column: str) -> FileTables:
-            types = {name: kind for name, kind in (options.column_types or {}).items() if name == column}
-            own = replace(options, format="text", columns=[column], column_types=types, on_bad_rows="error")
-            return FileTables(
-                paths[column],
-                own,
-                [column],
-                [column] if column in wanted.text else [],
-                wanted=wanted._replace(lines_are_cells=True),
-            )
-
-        self.readers = list(map(reader, self.columns))
+        self.readers = [_column_reader(paths[column], column, wanted, options) for column in self.columns]
         self.paths = [path for reader in self.readers for path in reader.paths]
         self.names = RowNames(" and ".join(reader.name for reader in self.readers), [without_secrets(self.paths[0])])
-        self.number_texts = [column for reader in self.readers for column in reader.number_texts]
+        self.number_texts = [column for reader in self.readers for column in reader.types.number_texts]
         self.features = features_of(pa.unify_schemas([reader.schema for reader in self.readers]), self.name)
 
     def tables(self, skipped: Counter[str] | None = None, promptly: bool = False) -> Iterator[pa.Table]:

@@ -10,7 +10,7 @@ import heapq
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -21,26 +21,101 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from ..base.columns import WantedColumns, require_columns
+from ..base.columns import WantedColumns
 from ..base.opened_files import file_stamp
-from .cell_types import DECIDING_ROWS, NAMED_TYPES, ColumnType, TypeGuess, without
-from .file_formats import TextReader, is_table, open_reader
+from .cell_types import DECIDING_ROWS, NAMED_TYPES, ColumnType
+from .file_columns import FileColumns
+from .file_formats import TextReader
 from that_nlp_library.core.read.file_paths import (
     Paths,
     compression_of,
     content_digest,
-    expand_paths,
-    file_name,
     format_of,
 )
-from .input_file import BLOCK_BYTES, Block, InputFile, Reader
+from .file_set import FileSet
+from .file_types import find_types
+from .input_file import BLOCK_BYTES, Block, Reader
 from .read_options import BadRows, ReadError, ReadOptions
-from .table_header import fold, match_columns
-from .web_file import without_secrets
+from .table_header import match_columns
 
 # %% ../../../nbs/core/read/file_tables.ipynb #b93e5c18
-def _place_in(name: str, place: Callable[[int], str], row: int) -> str:
-    return f"{name}, {place(row)}"
+def _misfit_message(block: Block, row: int, name: str, column: ColumnType, source: str) -> str:
+    value = block.columns[name][row]
+    if isinstance(value, pa.Scalar):
+        value = value.as_py()
+    start = f"{source}, {block.place(row)}: {value!r:.60} in the column {name!r}"
+    if column.is_single and isinstance(value, list | dict):
+        return (
+            f"{start} is a list or an object, not a text. Join it with derive=, use a task such as TokenTags or "
+            f"Chat, or pass column_types={{{name!r}: 'str'}} to take it as JSON text."
+        )
+    if column.type == pa.string():
+        return f"{start} is not valid text. Correct it."
+    kind = next((kind for kind, type in NAMED_TYPES.items() if type == column.type), column.type)
+    origin = "column_types= gives" if column.declared else "its first rows gave"
+    wider = "'float' or 'str'" if kind == "int" else "'str'"
+    fix = f"Correct the value, or pass column_types={{{name!r}: ...}} with {wider}"
+    if not block.typed and {".", ","} & set(str(value)):
+        fix += ", or decimal= to name its decimal mark"
+    return f"{start} does not fit the type {kind} that {origin} it. {fix}."
+
+# %% ../../../nbs/core/read/file_tables.ipynb #6cd92509
+def _converted(
+    block: Block, cells: dict[str, Any], types: dict[str, ColumnType], source: str, bad_rows: BadRows
+) -> list[pa.Array]:
+    "The `cells` of `block` as `types`. Rows that do not fit go to `bad_rows`, in order."
+    columns = {name: types[name].try_convert(cells[name], block) for name in cells}
+    unfit = [name for name, column in columns.items() if column is None]
+    if not unfit:
+        return list(columns.values())
+    keep = np.ones(block.num_rows, bool)
+    misfits = [zip(types[name].misfits(cells[name], block), repeat(name)) for name in unfit]
+    for row, name in heapq.merge(*misfits):
+        if keep[row]:
+            message = partial(_misfit_message, block, row, name, types[name], source)
+            bad_rows.report(f"wrong type in {name!r}", message, "column_types", "decimal", "derive")
+            keep[row] = False
+    for name, column in cells.items():
+        kept = list(compress(column, keep)) if isinstance(column, list) else column.filter(keep)
+        columns[name] = types[name].convert(kept, block) if len(kept) else pa.array([], types[name].type)
+    return list(columns.values())
+
+# %% ../../../nbs/core/read/file_tables.ipynb #078837f3
+def _texts_or_lists(block: Block, name: str, column: ColumnType, source: str) -> list[Any]:
+    "The cells of the column `name`, all in the form that its first rows gave it."
+    cells = block.columns[name]
+    if pa.types.is_list(column.type):
+        return [[cell] if isinstance(cell, str) else cell for cell in cells]
+    row = next((row for row, cell in enumerate(cells) if isinstance(cell, list)), None)
+    if row is not None and not column.declared:
+        raise ReadError(
+            f"{source}, {block.place(row)}: {name!r} holds a list, but texts in the rows before. Write all as "
+            f"lists, or pass column_types={{{name!r}: 'str'}} to take the list as JSON text.",
+            "column_types",
+        )
+    return cells
+
+# %% ../../../nbs/core/read/file_tables.ipynb #527a961c
+def _stored_features(reader: Reader, types: dict[str, ColumnType], source: str) -> dict[str, Any]:
+    "What `datasets` noted in a Parquet file about the columns whose type is kept."
+    if not reader.features or reader.schema is None:
+        return {}
+    return {
+        name: reader.features[reader.names[index]]
+        for name, index in match_columns(types, reader.names, source).items()
+        if reader.names[index] in reader.features and reader.schema.types[index] == types[name].type
+    }
+
+
+def _check_classes(features: dict[str, Any], first: dict[str, Any], source: str) -> None:
+    for column, feature in features.items():
+        if feature != first.get(column, feature) and "ClassLabel" in json.dumps(feature):
+            raise ReadError(
+                f"{source} numbers the classes of {column!r} unlike the first file. Save both with one list."
+            )
+
+# %% ../../../nbs/core/read/file_tables.ipynb #4d8a23d9
+_KEPT_READERS = 256
 
 
 class FileTables:
@@ -58,32 +133,23 @@ class FileTables:
         block_bytes: int = BLOCK_BYTES,  # the size of a block, which changes no result
         wanted: WantedColumns | None = None,  # what else the declaration says about the columns
     ) -> None:
+        wanted = wanted or WantedColumns(list(needed or ()), list(optional))
+        declared = [*(needed or wanted.needed), *optional, *text_columns]
+        self._files = FileSet(paths, options, wanted, declared, block_bytes)
         self.options = options
-        self.wanted = wanted or WantedColumns(list(needed or ()), list(optional))
-        self.paths = expand_paths(paths, options.format, partial(is_table, options, self.wanted.needed))
-        self._said: set[str] = set()
-        self.codes: list[str] = []  # the columns of classes that are text because 1.1 is not 1.10
-        self.number_texts: list[str] = []  # as in a `Source`
-        self.json_texts: list[str] = []
-        self._opened: dict[
-            Any, Reader
-        ] = {}  # for reading many stretches of one version of a file, in blocks of one size
-        others = len(self.paths) - 1
-        self.name = file_name(self.paths[0]) + (f" and {others} more file{'s' * (others > 1)}" if others else "")
-        self._names_repeat = len(set(map(file_name, self.paths))) < len(set(self.paths))
-        self._block_bytes, self._reads_all = block_bytes, needed is None
-        self._needed = [name for name in dict.fromkeys(needed or ()) if name not in optional]
-        self._declared = list(dict.fromkeys([*(needed or self.wanted.needed), *optional, *text_columns]))
-        tables = [path for path in self.paths if format_of(path) != "text"]
-        if tables and len(tables) < len(self.paths) and not self._declared:  # a .txt file may have their columns
-            self._declared = open_reader(InputFile(tables[0], options, said=self._said)).find_names(None)
-        first = self._reader(0)
-        names = self._find_columns(first, list(dict.fromkeys([*(needed or ()), *optional])))
-        self._types = self._find_types(first, names, text_columns, math.inf if scan_all else DECIDING_ROWS)
-        self._features = self._features_of(first)
+        self.paths = self._files.paths
+        self.name = self._files.name
+        first = self._files.reader(0)
         self.is_prose = isinstance(first, TextReader)
+        self._columns = FileColumns(self._files, first, needed, optional)
+        self.types = find_types(self._columns, first, text_columns, math.inf if scan_all else DECIDING_ROWS)
+        self._features = _stored_features(first, self.types.columns, self.name)
         metadata = {"huggingface": json.dumps({"info": {"features": self._features}})} if self._features else None
-        self.schema = pa.schema({name: column.type for name, column in self._types.items()}, metadata)
+        self.schema = pa.schema({name: column.type for name, column in self.types.columns.items()}, metadata)
+        self._readers: dict[Any, Reader] = {}  # so that the many stretches of one file share a reader
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_readers": {}}
 
     def tables(self, skipped: Counter[str] | None = None) -> Generator[pa.Table, None, None]:
         "All rows, in order. Rows that `on_bad_rows='skip'` leaves out are counted in `skipped`, by reason."
@@ -99,251 +165,36 @@ class FileTables:
         self, index: int, skipped: Counter[str] | None = None, start: int = 0, stop: int | None = None, size: int = 0
     ) -> Generator[tuple[pa.Table, Block], None, None]:
         "The rows of `paths[index]` between two positions, about `size` bytes at a time, each table with its block."
-        bad_rows, name = self._bad_rows(skipped), self._file(index).name
-        key = index, size, *file_stamp(self.paths[index])
-        if (reader := self._opened.get(key) if start else None) is None:
-            reader = self._reader(index, size)
-            self._check_header(reader, name)
-            self._check_classes(reader, name)
+        bad_rows = BadRows(self.options.on_bad_rows == "skip", Counter() if skipped is None else skipped)
+        source = self._files.file(index).name
+        key = (index, size, *file_stamp(self.paths[index]))
+        reader = self._readers.get(key) if start else None
+        if reader is None:
+            reader = self._files.reader(index, size)
+            self._columns.check_header(reader, source, self.schema.names)
+            _check_classes(_stored_features(reader, self.types.columns, self.name), self._features, source)
         if start or stop:
-            self._opened = dict([*self._opened.items()][-255:]) | {key: reader}
-        with closing(self._blocks(reader, self.schema.names, bad_rows, start, stop)) as blocks:
-            yield from ((self._convert(block, name, bad_rows), block) for block in blocks)
+            newest = list(self._readers.items())[1 - _KEPT_READERS :]
+            self._readers = dict(newest) | {key: reader}
+        with closing(self._files.blocks(reader, self.schema.names, bad_rows, start, stop)) as blocks:
+            for block in blocks:
+                yield self._table(block, source, bad_rows), block
+
+    def _table(self, block: Block, source: str, bad_rows: BadRows) -> pa.Table:
+        wanted = self._files.wanted
+        types = self.types.columns
+        cells = {name: block.columns.get(name, pa.nulls(block.num_rows)) for name in types}
+        for name in cells:
+            if isinstance(cells[name], list) and name in wanted.verbatim and name not in wanted.nested:
+                cells[name] = _texts_or_lists(block, name, types[name], source)
+        return pa.Table.from_arrays(_converted(block, cells, types, source, bad_rows), schema=self.schema)
 
     def cuts(self, index: int, size: int) -> list[int]:
         "`Reader.cuts` of `paths[index]`."
-        return self._reader(index).cuts(size)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": {}}
-
-    def _blocks(
-        self, reader: Reader, names: list[str], bad_rows: BadRows, *between: Any
-    ) -> Generator[Block, None, None]:
-        "The reader's blocks, in which `na_values` are missing."
-        given = self.options.na_values or []
-        markers = (
-            {name: given for name in names}
-            if isinstance(given, list)
-            else {name: given[key] for key in given for name in names if fold(key) == fold(name)}
-        )
-        with closing(reader.blocks(names, bad_rows, *between)) as blocks:
-            for block in blocks:
-                for name in (name for name in block.columns if markers.get(name)):
-                    block.columns[name] = without(block.columns[name], markers[name])
-                yield block
-
-    def _check_classes(self, reader: Reader, name: str) -> None:
-        for column, feature in self._features_of(reader).items():
-            if feature != self._features.get(column, feature) and "ClassLabel" in json.dumps(feature):
-                raise ReadError(
-                    f"{name} numbers the classes of {column!r} unlike the first file. Save both with one list."
-                )
+        return self._files.reader(index).cuts(size)
 
     def digest(self, whole: bool) -> str:
         "A hash of the options and the content. Without `whole`, large files are only sampled."
         formats = [(format_of(path), compression_of(path)) for path in self.paths]
         parts = [replace(self.options, lenient=False).to_dict(), formats, content_digest(self.paths, whole)]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
-
-    def _file(self, index: int, size: int = 0) -> InputFile:
-        path = self.paths[index]
-        name = without_secrets(path) if self._names_repeat else ""
-        return InputFile(path, self.options, name, size or self._block_bytes, self.wanted, self._said)
-
-    def _reader(self, index: int, size: int = 0) -> Reader:
-        return open_reader(self._file(index, size), self._declared)
-
-    def _bad_rows(self, skipped: Counter[str] | None = None) -> BadRows:
-        return BadRows(self.options.on_bad_rows == "skip", Counter() if skipped is None else skipped)
-
-    def _require(self, names: Sequence[str], source: str, has_header: bool) -> None:
-        found = match_columns(self._needed, names, source)
-        try:
-            require_columns([name for name in self._needed if name not in found], names, source)
-        except ValueError as error:
-            may_lack_header = has_header and not found and self.options.columns is None
-            hint = " If the file has no header, name its columns with the read option columns=." * may_lack_header
-            raise ReadError(f"{error}{hint}", "columns") from None
-
-    def _check_header(self, reader: Reader, source: str) -> None:
-        if reader.has_header:
-            self._require(reader.names, source, reader.schema is None)
-            known = set(map(fold, self._types))
-            extra = [name for name in reader.names if fold(name) not in known and not name.startswith("Unnamed: ")]
-            if self._reads_all and extra:
-                raise ReadError(f"{source} has the column {extra[0]!r}, which the first file lacks. Read them apart.")
-
-    def _find_columns(self, first: Reader, asked: list[str]) -> list[str]:
-        "The columns to read, under their declared spelling."
-        names = list(first.find_names(None if self._reads_all else asked))
-        if first.has_header:
-            self._require(names, self._file(0).name, first.schema is None)
-        for index in range(1, len(self.paths)):
-            known = set(map(fold, names))
-            missing = [name for name in asked if fold(name) not in known]
-            if not missing and (first.has_header or not self._reads_all):
-                break
-            more = self._reader(index).find_names(None if self._reads_all else missing)
-            names += [name for name in more if fold(name) not in known]
-        self._require(names, self.name, False)
-        self._present = names
-        if not self._reads_all:
-            return list(match_columns(asked, names, self.name))
-        if not names:
-            raise self._file(0).empty()
-        match_columns(names, names, self.name)
-        spellings = {index: name for name, index in match_columns(self._declared, names, self.name).items()}
-        names = [spellings.get(index, name) for index, name in enumerate(names)]
-        self._needed = [name for name in names if name not in asked and not name.startswith("Unnamed: ")]
-        return names
-
-    def _known_types(self, first: Reader, names: list[str], text_columns: Sequence[str]) -> dict[str, ColumnType]:
-        "The types that the format or the declaration gives."
-        types: dict[str, ColumnType] = {}
-        if first.schema is not None:
-            for name, index in match_columns(names, first.names, self.name).items():
-                if (stored := first.schema.types[index]) != pa.null():
-                    types[name] = ColumnType(stored)
-        may_nest = {*self.wanted.nested, *self.wanted.classes}
-        for name, kind in (self.options.column_types or {}).items():
-            if found := match_columns([name], names, self.name):
-                types[names[found[name]]] = ColumnType(NAMED_TYPES[kind], declared=True)
-                may_nest.add(names[found[name]])
-            elif self._reads_all or (
-                first.has_header and fold(name) not in map(fold, [*self._present, *self._declared])
-            ):
-                require_columns([name], self._present, f"{self.name}, but column_types= names it")
-        for name in text_columns:
-            types[name] = ColumnType(pa.string(), is_single=name not in may_nest and not self.options.lenient)
-        types |= dict.fromkeys(() if first.has_header else self.wanted.nested, ColumnType(pa.string()))
-        return types | dict.fromkeys(() if first.is_typed else self.wanted.verbatim, ColumnType(pa.string()))
-
-    def _show_rows(self, first: Reader, guesses: dict[str, TypeGuess]) -> None:
-        "Read until every guess is done."
-        for index in range(len(self.paths)):
-            if not (undecided := [name for name, guess in guesses.items() if not guess.done]):
-                break
-            reader = self._reader(index) if index else first
-            # Bad rows are reported when the rows are read for use.
-            with closing(self._blocks(reader, undecided, BadRows(True, Counter()))) as blocks:
-                for block in blocks:
-                    block.place = partial(_place_in, self._file(index).name, block.place)
-                    for name, cells in block.columns.items():
-                        if not guesses[name].done:
-                            guesses[name].see(cells, block)
-                    if all(guess.done for guess in guesses.values()):
-                        break
-
-    def _refuse_doubts(self, name: str, guess: TypeGuess) -> None:
-        if guess.doubt:
-            place, cell = guess.doubt
-            self._file(0).refuse(
-                f"{place}: the point of {cell!r} in the column {name!r} may be a decimal mark, or may group "
-                "thousands. Pass decimal='.' for the first, or decimal=',' for the second.",
-                "decimal",
-            )
-        # Tests compare such cells as numbers, and labels have checks of their own. A copy would just be text.
-        is_copied = name in self.wanted.kept or (self._reads_all and not self.wanted.everything)
-        if guess.stray and is_copied and name not in (*self.wanted.classes, *(self.options.column_types or ())):
-            place, cell = guess.stray
-            self._file(0).refuse(
-                f"{place}: {cell!r:.60} stands among the numbers of the column {name!r}. Pass na_values={[cell]!r:.60} "
-                f"if it marks a missing one, or column_types={{{name!r}: 'str'}} to read the column as text.",
-                "na_values",
-                "column_types",
-            )
-
-    def _find_types(
-        self, first: Reader, names: list[str], text_columns: Sequence[str], rows: float
-    ) -> dict[str, ColumnType]:
-        known = self._known_types(first, names, text_columns)
-        # A declared number is looked at for its decimal mark.
-        declared = [name for name, kind in known.items() if kind.declared and kind.type in (pa.int64(), pa.float64())]
-        guesses = {
-            name: TypeGuess(self.options, rows, name in self.wanted.classes, name in self.wanted.numbers)
-            for name in names
-            if name not in known
-        }
-        marks = {name: TypeGuess(self.options, of_numbers=True) for name in declared if not first.is_typed}
-        self._show_rows(first, guesses | marks)
-        types = dict(known)
-        for name, guess in (guesses | marks).items():
-            found = guess.result()
-            self._refuse_doubts(name, guess)
-            if guess.doubt:
-                found = replace(found, marks={**found.marks, ".,": "."})
-            types[name] = replace(known[name], marks=found.marks) if name in marks else found
-        texts = {name: guess for name, guess in guesses.items() if types[name].type == pa.string()}
-        self.codes = [name for name, guess in texts.items() if guess.has_codes]
-        if not (self.options.lenient and first.has_header):
-            self.number_texts = [name for name, guess in texts.items() if guess.has_number_texts]
-        if not self.options.lenient:
-            self.json_texts = [n for n, guess in texts.items() if guess.has_nested and n not in self.wanted.classes]
-        # A separator at the end of each line makes a column with no name and no value.
-        unused = [name for name, guess in guesses.items() if name.startswith("Unnamed: ") and guess.is_empty]
-        return {name: types[name] for name in names if not (self._reads_all and name in unused)}
-
-    def _features_of(self, reader: Reader) -> dict[str, Any]:
-        "What `datasets` noted in a Parquet file about the columns whose type is kept."
-        if not reader.features or reader.schema is None:
-            return {}
-        return {
-            name: reader.features[reader.names[index]]
-            for name, index in match_columns(self._types, reader.names, self.name).items()
-            if reader.names[index] in reader.features and reader.schema.types[index] == self._types[name].type
-        }
-
-    def _convert(self, block: Block, source: str, bad_rows: BadRows) -> pa.Table:
-        cells = {name: block.columns.get(name, pa.nulls(block.num_rows)) for name in self._types}
-        for name in (cells.keys() & self.wanted.verbatim) - set(self.wanted.nested):
-            if isinstance(cells[name], list):
-                cells[name] = self._texts_or_lists(cells[name], name, block, source)
-        columns = {name: self._types[name].try_convert(cells[name], block) for name in cells}
-        if unfit := [name for name, column in columns.items() if column is None]:
-            keep = np.ones(block.num_rows, bool)
-            found = [zip(self._types[name].misfits(cells[name], block), repeat(name)) for name in unfit]
-            for row, name in heapq.merge(*found):
-                if keep[row]:
-                    message = partial(self._type_message, block, row, name, source)
-                    bad_rows.report(f"wrong type in {name!r}", message, "column_types", "decimal", "derive")
-                    keep[row] = False
-            for name, column in cells.items():
-                kept = list(compress(column, keep)) if isinstance(column, list) else column.filter(keep)
-                columns[name] = (
-                    self._types[name].convert(kept, block) if len(kept) else pa.array([], self._types[name].type)
-                )
-        return pa.Table.from_arrays(list(columns.values()), schema=self.schema)
-
-    def _texts_or_lists(self, cells: list[Any], name: str, block: Block, source: str) -> list[Any]:
-        "The cells of a column that holds a text or a list of texts, all in the form that its first rows gave it."
-        if pa.types.is_list(self._types[name].type):
-            return [[cell] if isinstance(cell, str) else cell for cell in cells]
-        row = next((row for row, cell in enumerate(cells) if isinstance(cell, list)), None)
-        if row is not None and not self._types[name].declared:
-            raise ReadError(
-                f"{source}, {block.place(row)}: {name!r} holds a list, but texts in the rows before. Write all as "
-                f"lists, or pass column_types={{{name!r}: 'str'}} to take the list as JSON text.",
-                "column_types",
-            )
-        return cells
-
-    def _type_message(self, block: Block, row: int, name: str, source: str) -> str:
-        value, column = block.columns[name][row], self._types[name]
-        value = value.as_py() if isinstance(value, pa.Scalar) else value
-        start = f"{source}, {block.place(row)}: {value!r:.60} in the column {name!r}"
-        if column.is_single and isinstance(value, list | dict):
-            return (
-                f"{start} is a list or an object, not a text. Join it with derive=, use a task such as TokenTags or "
-                f"Chat, or pass column_types={{{name!r}: 'str'}} to take it as JSON text."
-            )
-        if column.type == pa.string():
-            return f"{start} is not valid text. Correct it."
-        kind = next((kind for kind, type in NAMED_TYPES.items() if type == column.type), column.type)
-        origin = "column_types= gives" if column.declared else "its first rows gave"
-        wider = "'float' or 'str'" if kind == "int" else "'str'"
-        return (
-            f"{start} does not fit the type {kind} that {origin} it. "
-            f"Correct the value, or pass column_types={{{name!r}: ...}} with {wider}"
-            + (", or decimal= to name its decimal mark." if {".", ","} & set(str(value)) and not block.typed else ".")
-        )

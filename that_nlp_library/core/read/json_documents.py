@@ -38,6 +38,7 @@ def rows_of_item(item: Any, file: InputFile) -> list[dict[str, Any]] | None:
 
 # %% ../../../nbs/core/read/json_documents.ipynb #d510406c
 def _records(items: list[Any], source: str) -> list[Any]:
+    "The rows in a list: one for each question if the items are SQuAD's articles, and otherwise the items."
     if items and holds_questions(items[0]) and "paragraphs" in items[0]:
         return [row for item in items for row in _questions(item, source)]
     return items
@@ -45,7 +46,8 @@ def _records(items: list[Any], source: str) -> list[Any]:
 
 def rows_of_document(document: dict[str, Any], file: InputFile, wanted: Sequence[str]) -> list[Any]:
     "The rows of a file that holds just `document`."
-    lists, asked = [key for key, value in document.items() if isinstance(value, list)], set(map(fold, wanted))
+    lists = [key for key, value in document.items() if isinstance(value, list)]
+    asked = set(map(fold, wanted))
     if (key := file.options.records) is not None:
         if key not in lists:
             raise ReadError(f"{file.name} has no list {key!r}. records= can be one of {some(lists)}.", "records")
@@ -55,16 +57,17 @@ def rows_of_document(document: dict[str, Any], file: InputFile, wanted: Sequence
     values = list(document.values())
     names_a_column = not asked.isdisjoint(map(fold, document))
     if values and all(isinstance(value, dict) and value and value.keys() == values[0].keys() for value in values):
-        if all(map(str.isdigit, document)) or not (names_a_column or asked.isdisjoint(map(fold, values[0]))):
+        names_an_inner_key = not asked.isdisjoint(map(fold, values[0]))
+        if all(map(str.isdigit, document)) or (names_an_inner_key and not names_a_column):  # orient="index"
             return values
-        if all(map(str.isdigit, values[0])) or len(values) > 1:
+        if all(map(str.isdigit, values[0])) or len(values) > 1:  # orient="columns"
             return [{name: cells[index] for name, cells in document.items()} for index in values[0]]
     if names_a_column:
         is_table = len(lists) == len(values) and len(set(map(len, values))) == 1
         if is_table and not set(map(fold, file.wanted.text)).isdisjoint(map(fold, document)):
             return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
         return [document]
-    if {"columns", "data"} <= set(lists):
+    if {"columns", "data"} <= set(lists):  # orient="split"
         return [
             dict(zip(map(str, document["columns"]), row, strict=False)) if isinstance(row, list) else row
             for row in document["data"]

@@ -13,11 +13,12 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from .cell_types import DECIDING_ROWS
 from .file_paths import format_of
-from .input_file import Block, InputFile, Reader, line_place, unmarked
+from .input_file import Block, InputFile, Reader, line_place, line_places, unmarked
 from .json_documents import rows_of_document, rows_of_item
 from .read_options import BadRows, ReadError
 from .table_header import fold, match_columns
@@ -36,46 +37,56 @@ def _make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_make_object, parse_constant={"Infinity": 1e999, "-Infinity": -1e999}.get)
-_Rows = Generator[tuple[list[dict[str, Any]], Callable[[int], str], int | None], None, None]  # as in a `Block`
+
+# %% ../../../nbs/core/read/json_reader.ipynb #0d5d62ce
+_Rows = Generator[tuple[list[dict[str, Any]], Callable[[int], str], int | None], None, None]
 _NOT_AN_OBJECT = 'a row must be an object such as {"text": "Soft"}.'
 
 
-def _line_rows(file: InputFile, bad_rows: BadRows, start: int = 0, stop: int | None = None) -> _Rows:
-    def message(line: int, fault: str) -> str:
-        return f"{file.name}, {line_place(file, start, line)}: {fault}"
+def _reason(error: Exception) -> str:
+    "What the decoder objects to, without a position, which would count from the start of a block."
+    return str(getattr(error, "msg", error))
 
-    def place(numbers: list[int], row: int) -> str:
-        return line_place(file, start, numbers[row])
+# %% ../../../nbs/core/read/json_reader.ipynb #50db640f
+def _line_rows(file: InputFile, bad_rows: BadRows, start: int = 0, stop: int | None = None) -> _Rows:
+    def report(line: int, fault: str) -> None:
+        bad_rows.report("not a JSON object", lambda: f"{file.name}, {line_place(file, start, line)}: {fault}")
 
     number = 0
     with closing(file.lines(start, stop=stop)) as blocks:
         for offset, data in blocks:
-            rows, numbers = [], []
+            rows = []
+            numbers = []
             for line in data.splitlines():
                 number += 1
-                if not (text := unmarked(line.decode()).strip()):
+                text = unmarked(line.decode()).strip()
+                if not text:
                     continue
                 try:
-                    row, fault = _DECODER.decode(text), _NOT_AN_OBJECT
+                    item, end = _DECODER.raw_decode(text)  # faster than `decode`, which looks for spaces again
+                    if end < len(text):
+                        raise ValueError("Extra data")
                 except (ValueError, RecursionError) as error:
-                    row = None
-                    fault = f"this is not JSON ({getattr(error, 'msg', error)}). "
-                    fault += "Write one object on each line, or one array of objects."
-                if (found := rows_of_item(row, file)) is not None:
-                    rows += found
-                    numbers += [number] * len(found)
-                else:
-                    bad_rows.report("not a JSON object", partial(message, number, fault))
-            yield rows, partial(place, numbers), offset + len(data) if file.can_seek else None
+                    fix = "Write one object on each line, or one array of objects."
+                    report(number, f"this is not JSON ({_reason(error)}). {fix}")
+                    continue
+                found = rows_of_item(item, file)
+                if found is None:
+                    report(number, _NOT_AN_OBJECT)
+                    continue
+                for row in found:
+                    rows.append(row)
+                    numbers.append(number)
+            yield rows, line_places(file, start, numbers), offset + len(data) if file.can_seek else None
 
-# %% ../../../nbs/core/read/json_reader.ipynb #b7aeda15
+# %% ../../../nbs/core/read/json_reader.ipynb #a7efddf8
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
 def _skip_space(text: str, position: int) -> int:
     return _SPACE.match(text, position).end()  # type: ignore[union-attr]
 
-
+# %% ../../../nbs/core/read/json_reader.ipynb #3bed5bcb
 def _array_rows(file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
     def place(item: int, line: int) -> str:
         return f"line {line} (item {item})"
@@ -83,22 +94,28 @@ def _array_rows(file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
     def message(item: int, line: int, fault: str) -> str:
         return f"{file.name}, {place(item, line)}: {fault}"
 
-    limit, text, line, item = file.options.max_row_bytes, "", 1, 1
-    fault, fault_line = "Expecting ']'", 1
+    limit = file.options.max_row_bytes
+    text = ""  # what has arrived and is not decoded yet
+    line = item = 1
+    fault = "Expecting ']'"  # why decoding last stopped, which is an error only if no more text mends it
+    fault_line = 1
     with closing(file.texts(file.block_bytes)) as texts:
         for more in texts:
-            text, rows, places = text + more, [], []
+            text += more
+            rows = []
+            places = []
             position = 0  # at the bracket or comma before an item, or at the closing bracket
             while (mark := _skip_space(text, position)) < len(text) and text[mark] != "]":
                 start = _skip_space(text, mark + 1)
                 start_line = fault_line = line + text.count("\n", position, start)
                 if text.startswith("]", start):
-                    position, line = start, start_line
+                    position = start
+                    line = start_line
                     break
                 try:
                     row, end = _DECODER.raw_decode(text, start)
                 except (ValueError, RecursionError) as error:
-                    fault = str(getattr(error, "msg", error))
+                    fault = _reason(error)
                     break
                 if not text.startswith((",", "]"), _skip_space(text, end)):
                     fault = "Expecting ',' or ']'"
@@ -110,7 +127,9 @@ def _array_rows(file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
                     places += [place(item, start_line)] * len(found)
                 else:
                     bad_rows.report("not a JSON object", partial(message, item, start_line, _NOT_AN_OBJECT))
-                position, line, item = end, start_line + text.count("\n", start, end), item + 1
+                position = end
+                line = start_line + text.count("\n", start, end)
+                item += 1
             text = text[position:]
             yield rows, places.__getitem__, None
             if len(text) > limit + file.block_bytes:
@@ -120,10 +139,12 @@ def _array_rows(file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
         fault = "Text follows the array" if text.lstrip().startswith("]") else fault
         raise ReadError(message(item, fault_line, f"this is not JSON ({fault}). Repair the file, or export it again."))
 
-# %% ../../../nbs/core/read/json_reader.ipynb #50db640f
+# %% ../../../nbs/core/read/json_reader.ipynb #a5355ae1
 def _document(file: InputFile) -> dict[str, Any] | None:
     "The object that is all of `file`, or None if the file has an object on each line."
-    text, limit, first_end = "", 8 * file.options.max_row_bytes, 0
+    limit = 8 * file.options.max_row_bytes
+    text = ""
+    first_end = 0  # of the first line
     with closing(file.texts(2**16)) as texts:
         for more in texts:
             text += more if text else more.lstrip()
@@ -139,12 +160,12 @@ def _document(file: InputFile) -> dict[str, Any] | None:
     except (ValueError, RecursionError) as error:
         if text[:first_end].strip() == "{" and getattr(error, "msg", "") != "Extra data":
             raise ReadError(
-                f"{file.name}, line {getattr(error, 'lineno', 1)}: this is not JSON ({getattr(error, 'msg', error)}). "
+                f"{file.name}, line {getattr(error, 'lineno', 1)}: this is not JSON ({_reason(error)}). "
                 "Repair the file, or export it again."
             ) from None
         return None
 
-
+# %% ../../../nbs/core/read/json_reader.ipynb #00a11df6
 def _listed_rows(items: list[Any], file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
     for first in range(0, len(items), 1024):
         rows: list[dict[str, Any]] = []
@@ -159,23 +180,45 @@ def _listed_rows(items: list[Any], file: InputFile, bad_rows: BadRows, *_: Any) 
                 )
         yield rows, places.__getitem__, None
 
-# %% ../../../nbs/core/read/json_reader.ipynb #88ccb0c7
+# %% ../../../nbs/core/read/json_reader.ipynb #65d1a789
+def _columns_of(
+    rows: list[dict[str, Any]], wanted: Sequence[str], place: Callable[[int], str], source: str
+) -> dict[str, list[Any]]:
+    "The cells of `rows` in the columns `wanted`."
+    known: dict[tuple[str, ...], dict[str, Any]] = {}  # by a row's keys: its key for each name, or None
+    spellings = []
+    for index, row in enumerate(rows):
+        keys = row.written if isinstance(row, _Repeating) else tuple(row)
+        spelling = known.get(keys)
+        if spelling is None:
+            try:
+                found = match_columns(wanted, keys, "")
+            except ReadError as error:
+                raise ReadError(f"{source}, {place(index)},{error}") from None
+            spelling = {name: keys[found[name]] if name in found else None for name in wanted}
+            known[keys] = spelling
+        spellings.append(spelling)
+    return {name: list(map(dict.get, rows, map(itemgetter(name), spellings))) for name in wanted}
+
+# %% ../../../nbs/core/read/json_reader.ipynb #b9144c70
 class JsonReader(Reader):
     "A file of JSON Lines, one JSON array or one JSON object."
 
-    has_header, is_typed = False, True
+    has_header = False
+    is_typed = True
 
     def __init__(self, file: InputFile, wanted: Sequence[str] = ()) -> None:
-        self.file, self.names = file, []
+        self.file = file
+        self.names = []
         with closing(file.texts(2**12)) as texts:
             head = next((text.lstrip() for text in texts if text.strip()), None)
         if head is None:
             raise file.empty()
-        first = head[0]
-        has_pairs = head.startswith('["') and (file.options.format or format_of(file.path)) == "jsonl"
-        self._rows: Callable[..., _Rows] = _array_rows if first == "[" and not has_pairs else _line_rows
-        is_lines = (file.options.format or format_of(file.path)) == "jsonl" and file.options.records is None
-        if first == "{" and not is_lines and (document := _document(file)) is not None:
+        is_jsonl = (file.options.format or format_of(file.path)) == "jsonl"
+        is_array = head.startswith("[") and not (is_jsonl and head.startswith('["'))
+        self._rows: Callable[..., _Rows] = _array_rows if is_array else _line_rows
+        is_lines = is_jsonl and file.options.records is None
+        if head.startswith("{") and not is_lines and (document := _document(file)) is not None:
             self._rows = partial(_listed_rows, rows_of_document(document, file, wanted))
         elif file.options.records is not None:
             raise ReadError(
@@ -196,8 +239,8 @@ class JsonReader(Reader):
                         names.setdefault(fold(key), key)
                 if wanted is not None:
                     names = {fold(name): name for name in self.file.wanted.spare} | names
-                if wanted is not None and all(fold(name) in names for name in wanted):
-                    break
+                    if all(fold(name) in names for name in wanted):
+                        break
         return list(names.values())
 
     @cached_property
@@ -216,19 +259,8 @@ class JsonReader(Reader):
     ) -> Generator[Block, None, None]:
         with closing(self._rows(self.file, bad_rows, start, stop)) as blocks:
             for rows, place, end in blocks:
-                spellings: dict[tuple[str, ...], list[str | None]] = {}
-                records = []
-                for index, row in enumerate(rows):
-                    keys = row.written if isinstance(row, _Repeating) else tuple(row)
-                    if keys not in spellings:
-                        try:
-                            found = match_columns(wanted, keys, "")
-                        except ReadError as error:
-                            raise ReadError(f"{self.file.name}, {place(index)},{error}") from None
-                        spellings[keys] = [keys[found[name]] if name in found else None for name in wanted]
-                    records.append(list(map(row.get, spellings[keys])))  # type: ignore[arg-type]
                 if rows:
-                    columns = dict(zip(wanted, map(list, zip(*records, strict=True)), strict=True))
+                    columns = _columns_of(rows, wanted, place, self.file.name)
                     for name in columns.keys() & self._list_columns:
                         columns[name] = [[cell] if isinstance(cell, str) else cell for cell in columns[name]]
                     yield Block(columns, len(rows), place, typed=True, end=end)

@@ -18,12 +18,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..base.columns import some
+from ..base.columns import WantedColumns, some
 from ..base.ragged import offsets_of
 from .conll_layouts import Fields, find_layout, from_brackets, split_fields
-from .input_file import Block, InputFile, Reader, line_place, unmarked
+from .input_file import Block, InputFile, Reader, line_place, line_places, unmarked
 from .read_options import BadRows, ReadError
-from .table_header import fold, match_columns
+from .table_header import SPACES, fold, match_columns
 
 # %% ../../../nbs/core/read/labelled_lines.ipynb #df09a9ed
 def first_lines(file: InputFile) -> list[bytes]:
@@ -32,7 +32,15 @@ def first_lines(file: InputFile) -> list[bytes]:
         data = next((data for _, data in blocks if data.strip()), b"")
     return [unmarked(line.decode()).encode() for line in data.splitlines()]
 
+# %% ../../../nbs/core/read/labelled_lines.ipynb #8df7db6d
+def _header_of(lines: list[bytes], wanted: WantedColumns) -> bytes | None:
+    if not lines:
+        return None
+    declared = set(map(fold, [*wanted.needed, *wanted.optional]))
+    named = declared.intersection(map(fold, lines[0].decode().split()))
+    return lines[0] if len(named) > 1 else None
 
+# %% ../../../nbs/core/read/labelled_lines.ipynb #2f5b0d03
 class ConllReader(Reader):
     "A file with one word on each line. A row is a sentence, and each of its columns a list."
 
@@ -42,14 +50,13 @@ class ConllReader(Reader):
     def __init__(self, file: InputFile) -> None:
         self.file = file
         lines = first_lines(file)
-        names = [fold(name) for name in lines[0].decode().split()] if lines else []
-        declared = set(map(fold, [*file.wanted.needed, *file.wanted.optional]))
-        self.header = lines[0] if len(declared.intersection(names)) > 1 else None
+        self.header = _header_of(lines, file.wanted)
         columns: Any = file.options.columns or (self.header and self.header.decode().split())
         if file.options.lenient and not (columns or self.is_conllu):  # a saved stream keeps its first and last field
             ((width, _),) = Counter(len(split_fields(line)) for line in lines if line.strip()).most_common(1)
             columns = {"tokens": 0, "tags": width - 1}
-        if not (layout := find_layout(lines[bool(self.header) :], columns, self.is_conllu, file.name)):
+        layout = find_layout(lines[1:] if self.header else lines, columns, self.is_conllu, file.name)
+        if layout is None:
             raise file.empty()
         self.layout = layout
         self.names = list(layout.positions)
@@ -65,7 +72,7 @@ class ConllReader(Reader):
         return pc.utf8_trim(pa.array(cells, pa.string()), " ")
 
     def _block(self, wanted: Sequence[str], sentences: dict[int, list[Fields]], start: int, end: int | None) -> Block:
-        "`sentences` are by their first line."
+        "The block of `sentences`, each of which is listed under the number of its first line."
         lines = list(sentences)
         words = list(sentences.values())
         offsets = pa.array(offsets_of(np.array(list(map(len, words)))), pa.int32())
@@ -73,7 +80,7 @@ class ConllReader(Reader):
             name: pa.ListArray.from_arrays(offsets, self._column(self.names[index], words))
             for name, index in match_columns(wanted, self.names, self.file.name).items()
         }
-        return Block(columns, len(lines), lambda row: line_place(self.file, start, lines[row]), True, end=end)
+        return Block(columns, len(lines), line_places(self.file, start, lines), typed=True, end=end)
 
     def _message(self, start: int, line: int, fields: Fields) -> str:
         return (
@@ -101,9 +108,11 @@ class ConllReader(Reader):
                         line = unmarked(line.decode()).encode()
                     is_blank = line.isspace()
                     if not (is_blank or is_bad or (self.header and line.rstrip(b"\r\n") == self.header)):
-                        first = first if words else number
+                        if not words:
+                            first = number
                         for fields in layout.words(line, not words):
-                            if is_bad := not layout.fits(fields, line, words):
+                            if not layout.fits(fields, line, words):
+                                is_bad = True
                                 bad_rows.report("wrong number of fields", partial(self._message, start, number, fields))
                                 break
                             words.append(fields)
@@ -116,11 +125,10 @@ class ConllReader(Reader):
                 if len(words) > self.file.options.max_row_bytes // 16:
                     raise self.file.too_long(line_place(self.file, start, first))
                 if sentences:
-                    yield self._block(
-                        wanted, sentences, start, end if offset is not None and self.file.can_seek else None
-                    )
+                    can_resume = offset is not None and self.file.can_seek
+                    yield self._block(wanted, sentences, start, end if can_resume else None)
 
-
+# %% ../../../nbs/core/read/labelled_lines.ipynb #1243e5b0
 class ConlluReader(ConllReader):
     "A file of Universal Dependencies, or of CoNLL-U Plus."
 
@@ -131,11 +139,21 @@ _LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 _TWO_LABELS = re.compile(rb"__label__[^\r\n]*[ \t]__label__")
 
 
+def _texts_and_labels(lines: Sequence[str], several: bool) -> list[pa.Array]:
+    "The two columns of some `lines`. With `several`, each label is a list."
+    texts = pa.array([_LABEL.sub("", line).strip() or None for line in lines], pa.string())
+    labels = [_LABEL.findall(line) or None for line in lines]
+    if several:
+        return [texts, pa.array(labels, pa.list_(pa.string()))]
+    return [texts, pa.array([found[0] if found else None for found in labels], pa.string())]
+
+# %% ../../../nbs/core/read/labelled_lines.ipynb #5c778c56
 class FastTextReader(Reader):
     "A file with a text and its `__label__` marks on each line."
 
     def __init__(self, file: InputFile) -> None:
-        self.file, self.names = file, ["text", "label"]
+        self.file = file
+        self.names = ["text", "label"]
         if file.options.columns is not None:
             raise ReadError("The columns of fastText's format are text and label. Leave columns= out.", "columns")
 
@@ -147,28 +165,16 @@ class FastTextReader(Reader):
     def blocks(
         self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
     ) -> Generator[Block, None, None]:
-        names, number = match_columns(wanted, self.names, self.file.name), 1
-
-        def place(numbers: list[int], row: int) -> str:
-            return line_place(self.file, start, numbers[row])
-
+        positions = match_columns(wanted, self.names, self.file.name)
+        number = 1
         with closing(self.file.lines(start, stop=stop)) as blocks:
             for offset, data in blocks:
-                lines = dict(enumerate(data.splitlines(), number))
-                number, texts = number + len(lines), {at: line.decode() for at, line in lines.items() if line.strip()}
-                labels = [_LABEL.findall(text) or None for text in texts.values()]
-                columns = [pa.array([_LABEL.sub("", text).strip() or None for text in texts.values()], pa.string())]
-                columns.append(
-                    pa.array(labels, pa.list_(pa.string()))
-                    if self._several
-                    else pa.array([row and row[0] for row in labels], pa.string())
-                )
-                if texts:
+                lines = [unmarked(line.decode()) for line in data.splitlines()]
+                filled = {at: line for at, line in enumerate(lines, number) if line.strip(SPACES)}
+                number += len(lines)
+                if filled:
+                    cells = _texts_and_labels(list(filled.values()), self._several)
+                    columns = {name: cells[position] for name, position in positions.items()}
+                    place = line_places(self.file, start, list(filled))
                     end = offset + len(data) if self.file.can_seek else None
-                    yield Block(
-                        {name: columns[at] for name, at in names.items()},
-                        len(texts),
-                        partial(place, list(texts)),
-                        self._several,
-                        end=end,
-                    )
+                    yield Block(columns, len(filled), place, typed=self._several, end=end)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Row', 'SPACES', 'HEAD_ROWS', 'fold', 'match_columns', 'is_blank', 'declared_header', 'evenness', 'guessed_header',
-           'Layout', 'lay_out', 'check_title']
+           'is_unnamed', 'Layout', 'lay_out', 'check_title']
 
 # %% ../../../nbs/core/read/table_header.ipynb #cb82c2e3
 import unicodedata
@@ -61,7 +61,7 @@ def _usual_width(rows: Sequence[Row]) -> int:
     widths = Counter(_filled(row) for row in rows if not is_blank(row))
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
-
+# %% ../../../nbs/core/read/table_header.ipynb #14cf3168
 def declared_header(rows: Sequence[Row], wanted: Iterable[str]) -> tuple[int, int]:
     "The index of the row that has most of the names `wanted`, and how many it has."
     folded = set(map(fold, wanted))
@@ -83,17 +83,28 @@ def evenness(rows: Sequence[Row], header: int) -> float:
 def guessed_header(rows: Sequence[Row]) -> int:
     "The index of the row that looks like the header."
     used = [index for index, row in enumerate(rows) if not is_blank(row)]
-    usual, widest = _usual_width(rows[len(rows) // 2 :]) or _usual_width(rows), 0
+    usual = _usual_width(rows[len(rows) // 2 :]) or _usual_width(rows)
+    widest = 0  # of the rows above
     for above, (earlier, index) in enumerate(pairwise(used), start=1):
-        widest, width, set_apart = max(widest, _filled(rows[earlier])), _filled(rows[index]), index > earlier + 1
-        is_prose = any(cell.startswith(" ") for cell in rows[index][1:])  # one column, with commas in its text
-        could_be_title = widest < width if set_apart else widest == 1 and above < len(used) - above and not is_prose
+        widest = max(widest, _filled(rows[earlier]))
+        width = _filled(rows[index])
+        if index > earlier + 1:  # an empty row stands between them
+            could_be_title = widest < width
+        else:
+            is_prose = any(cell.startswith(" ") for cell in rows[index][1:])  # one column, with commas in its text
+            could_be_title = widest == 1 and above < len(used) - above and not is_prose
         if could_be_title and width >= max(usual, 2) and evenness(rows, index) >= 0.8:
             return index
     return used[0] if used else 0
 
 # %% ../../../nbs/core/read/table_header.ipynb #b2299de4
+def is_unnamed(name: str) -> bool:
+    "Whether `name` was made up for a column whose header cell is empty."
+    return name.startswith("Unnamed: ")
+
+
 def _written(row: Row) -> tuple[str, ...]:
+    "A row's cells without spaces and quotes, by which a repeated header is known."
     return tuple(unmarked(cell).strip(SPACES + '"') for cell in row[: _filled(row)])
 
 
@@ -103,7 +114,7 @@ def _has_row_names(names: list[str], rows: Sequence[Row]) -> bool:
     numbers = {row[0] for row in rows if len(row) == len(names) + 1 and row[0].isdigit()}
     return len(numbers) == len(rows) > 1 and len(names) > 1 and any(row[-1].strip(SPACES) for row in rows)
 
-
+# %% ../../../nbs/core/read/table_header.ipynb #976dd6a1
 @dataclass(frozen=True)
 class Layout:
     "Where the columns of a table are."
@@ -122,7 +133,7 @@ class Layout:
         "The position in a row of each of `wanted` that is there."
         return {name: self.positions[index] for name, index in match_columns(wanted, self.names, source).items()}
 
-
+# %% ../../../nbs/core/read/table_header.ipynb #13e97942
 def lay_out(rows: Sequence[Row], header: int | None, options: ReadOptions) -> Layout:
     "The layout of the table that starts with `rows`. Where `columns=` names them, there may be no `header`."
     if options.columns is None:
