@@ -20,7 +20,7 @@ from .core.base.arguments import positive
 from .core.base.errors import InputError, SpeedWarning
 from .core.batches.feeds import TableFeed
 from .core.controller.memory_rows import MemoryRows
-from .core.read.glue_tasks import Task, find_file, resolve
+from .core.read.glue_tasks import GlueTask, find_file, resolve
 from .text_main import TextDataController
 
 # %% ../nbs/api/glue.ipynb #56ae9984
@@ -40,7 +40,7 @@ def _status(error: BaseException | None) -> int | None:
     return status or (_status(error.__cause__ or error.__context__) if error else None)
 
 
-def _from_hub(task: Task, split: str, retries: int) -> datasets.Dataset:
+def _from_hub(task: GlueTask, split: str, retries: int) -> datasets.Dataset:
     attempt = 0  # `datasets` accepts DownloadConfig(max_retries=), but does not act on it
     while True:
         try:
@@ -78,7 +78,7 @@ def _is_transient(error: BaseException) -> bool:
 _WORDS = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 
 
-def _made_up(task: Task, rows: int, length: int, seed: int | None) -> dict[str, Any]:
+def _made_up(task: GlueTask, rows: int, length: int, seed: int | None) -> dict[str, Any]:
     "Random words and labels. The longest rows fill `length` tokens."
     random = np.random.default_rng(None if seed is None else seed % 2**63)
     columns: dict[str, Any] = {}
