@@ -21,6 +21,7 @@ import fsspec
 
 from ..base.arguments import listed
 from ..base.errors import InputError
+from .benchmark_files import benchmark_texts
 from .options import CONTROLLER, READING, TOKENS, Option, UsageError
 from .syntax import parse_call, parse_filter, parse_step
 from ..prepare.out_folder import RECORD
@@ -154,6 +155,7 @@ def controller_arguments(options: dict[str, Any], files: Any, filters: Any, task
         "derive": {name: _function(function) for name, _, function in derived},
         "content_transformations": _steps(options, "transform"),
         "content_augmentations": _steps(options, "augment"),
+        "decontaminate": benchmark_texts(options, files.read_table),
         "read_options": _read_options(options),
         "verbose": "quiet" not in options,
         **_labels(options),

@@ -91,6 +91,7 @@ class Controller:
         check_test_leak: bool = True,  # drop train and validation rows that repeat a test text
         balance: str | None = None,  # "up" or "down": as many train rows for each class as the largest or smallest has
         empty_labels: str | None = None,  # an empty multi-label cell: "none" has no class, "missing" is unlabelled
+        decontaminate: Any = None,  # a benchmark's texts; a train row that shares 13 words in a row with one is dropped
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._rows = self._ROWS(make_spec(**given), inp, Pace(batch_size, num_proc, verbose), read_options)

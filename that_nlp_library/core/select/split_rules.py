@@ -27,6 +27,7 @@ from ..plan.spec import Spec
 from ..read.inputs import SPLITS, MixSource
 from ..read.source import Source
 from .class_rules import FindClasses, RareClasses
+from .contamination import Decontamination
 from .copy_rules import Dedupe, LeakCheck
 from .rules import CLASS_IDS, Allotment, Depth, Rule, Seen, is_among, joined
 from .screen import DAY_FIRST, MONTH_FIRST, STRATUM, UNIT
@@ -279,6 +280,8 @@ def rules_for(spec: Spec, task: Task, sources: Mapping[str, Source], is_new: boo
         if found and not spec.val_fold and spec.edition > 1:
             rules.append(EveryClassInTrain(split, found, partial(_classes_with_rows, task, rare)))
     rules += _leak_checks(spec, task, origins)
+    if spec.decontaminate:
+        rules.append(Decontamination())
     if spec.balance:
         rules.append(Balance(spec, task))
     if spec.upsampling:
