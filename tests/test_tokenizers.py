@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import json
 import pickle
 import random
 import subprocess
@@ -10,15 +11,23 @@ from importlib.metadata import version
 
 import pyarrow as pa
 import pytest
-from tokenizers import AddedToken, normalizers
-from transformers import AutoTokenizer, ByT5Tokenizer, RobertaTokenizer
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import (
+    AutoTokenizer,
+    ByT5Tokenizer,
+    GemmaTokenizer,
+    LlamaTokenizer,
+    PreTrainedTokenizerFast,
+    RobertaTokenizer,
+)
 
 from that_nlp_library import TextDataController
 from that_nlp_library.core.base.tally import Tally
 from that_nlp_library.core.base.user_functions import StepError
 from that_nlp_library.core.tokens import fast_path, loading
+from that_nlp_library.core.tokens.byte_pairs import BytePairEngine, SentencePieceEngine
 from that_nlp_library.core.tokens.encoder import TokenOptions, make_encoder
-from that_nlp_library.core.tokens.engines import BytePairEngine, WordEngine
+from that_nlp_library.core.tokens.word_cache import WordEngine
 
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
 NAMES = [ROBERTA, "openai-community/gpt2", BERT, "google-bert/bert-base-cased"]
@@ -82,6 +91,16 @@ def assert_equal_ids(tokenizer, columns, **options):
     arguments = {"truncation": True, **options} if options.get("max_length") != -1 else {"verbose": False}
     assert encoder(columns).to_pydict() == dict(tokenizer(*columns, **arguments))
     tokenizer.backend_tokenizer.no_truncation() if tokenizer.is_fast else None
+    return encoder
+
+
+def assert_equal_offsets(tokenizer, texts):
+    encoder = make_encoder(tokenizer, TokenOptions(), pair=False)
+    encoder.warm()
+    tokens = encoder.tokens(texts, offsets=True)
+    expected = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    starts, ends = (rows.to_arrow(pa.int32()).to_pylist() for rows in (tokens.starts, tokens.ends))
+    assert [list(zip(*ours, strict=True)) for ours in zip(starts, ends, strict=True)] == expected
     return encoder
 
 
@@ -175,9 +194,6 @@ def test_sequences_of_marks_joiners_and_spaces(name, load_tokenizer):
 
 def shaped_like(family, load_tokenizer):
     """SmolLM2's vocabulary behind the normalizer and the splitting of another family."""
-    from tokenizers import Regex, Tokenizer, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
     backend = Tokenizer.from_str(load_tokenizer(SMOL).backend_tokenizer.to_str())
     if family == "digits":
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), backend.pre_tokenizer])
@@ -209,13 +225,7 @@ def test_special_tokens_and_cut_pairs_stay_on_the_fast_path(name, load_tokenizer
 
 @pytest.mark.parametrize("name", NAMES)
 def test_offsets_are_the_tokenizers_own(name, load_tokenizer):
-    tokenizer, texts = load_tokenizer(name), hard_strings(1500)
-    encoder = make_encoder(tokenizer, TokenOptions(), pair=False)
-    encoder.warm()
-    tokens = encoder.tokens(texts, offsets=True)
-    expected = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-    starts, ends = (rows.to_arrow(pa.int32()).to_pylist() for rows in (tokens.starts, tokens.ends))
-    assert [list(zip(*ours, strict=True)) for ours in zip(starts, ends, strict=True)] == expected
+    encoder = assert_equal_offsets(load_tokenizer(name), hard_strings(1500))
     assert bool(encoder.private._fast_with_offsets) == bool(encoder.engine)
 
 
@@ -264,9 +274,13 @@ sys.exit("torch" in sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
+def lines_of_every_corpus(folder):
+    files = [path for path in sorted(folder.rglob("*.*")) if path.is_file()]
+    return [line for path in files for line in path.read_text(encoding="utf-8")[:60_000].split("\n")]
+
+
 def test_every_corpus(load_tokenizer, real_data):
-    files = [path for path in sorted(real_data.rglob("*.*")) if path.is_file()]
-    texts = [line for path in files for line in path.read_text(encoding="utf-8")[:60_000].split("\n")]
+    texts = lines_of_every_corpus(real_data)
     for tokenizer in (load_tokenizer(MODERN), load_tokenizer(SMOL), shaped_like("qwen", load_tokenizer)):
         assert_equal_ids(tokenizer, [texts], max_length=-1)
 
@@ -285,3 +299,84 @@ def test_a_text_never_changes_the_ids_of_its_neighbours():
     assert assert_equal_ids(tokenizer, [texts], max_length=-1).engine
     tokenizer.add_tokens(["a\0"])
     assert "null character" in assert_equal_ids(tokenizer, [texts], max_length=-1).engine_note
+
+
+LAYOUTS = ["gemma", "llama", "legacy llama", "llama without a prefix", "older file", "split at spaces"]
+
+
+def trained_pieces(texts, size):
+    """The vocabulary and merges of a BPE over characters with byte tokens. Some pieces hold a space in the middle."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(
+        Regex(r"▁of▁the|▁*\p{L}+|\d|▁*[^\p{L}\d▁]+(▁[^\p{L}\d▁]+)?"), "isolated"
+    )
+    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=specials, limit_alphabet=size // 15, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    model = json.loads(backend.to_str())["model"]
+    return model["vocab"], list(map(tuple, model["merges"]))
+
+
+def sentencepiece_style(layout, vocab, merges):
+    if layout == "gemma":  # runs of white space are added tokens too
+        tokenizer = GemmaTokenizer(vocab=dict(vocab), merges=merges, bos_token="<s>", eos_token="</s>")
+        tokenizer.add_tokens([AddedToken(run, normalized=False) for run in ("\n", "\n\n", "\t", "▁▁", "▁▁▁")])
+        return tokenizer
+    options = {"legacy": layout == "legacy llama", "add_prefix_space": layout != "llama without a prefix"}
+    tokenizer = LlamaTokenizer(vocab=dict(vocab), merges=merges, **options)
+    backend = tokenizer.backend_tokenizer
+    if layout == "older file":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.pre_tokenizer = None
+    if layout == "split at spaces":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    return tokenizer
+
+
+@pytest.fixture(scope="module")
+def small_pieces():
+    return trained_pieces(hard_strings(3000), 1000)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sentencepiece_style_on_hard_strings(layout, small_pieces):
+    tokenizer = sentencepiece_style(layout, *small_pieces)
+    texts = hard_strings(2000) + mark_sequences(500)
+    assert isinstance(assert_equal_ids(tokenizer, [texts], max_length=-1).engine, SentencePieceEngine)
+    assert assert_equal_offsets(tokenizer, texts).private._fast_with_offsets
+    assert_equal_ids(tokenizer, [texts[:300], texts[300:600]], max_length=20)
+
+    tokenizer.add_tokens(["maxi", "true to size", AddedToken("Dress", single_word=True)])
+    tokenizer.add_tokens(
+        [AddedToken("[NEW]", lstrip=True, rstrip=True), AddedToken("[SEP]", rstrip=True, normalized=False)]
+    )
+    assert assert_equal_ids(tokenizer, [texts], max_length=-1).engine
+    assert_equal_offsets(tokenizer, texts)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sentencepiece_style_keeps_a_chat_on_the_fast_path(layout, small_pieces):
+    texts = ["<s>[INST] Très  doux 😍? [/INST] Yes.\n\nIt is.</s><s>日本", " so soft ", ""]
+    engine = SentencePieceEngine(sentencepiece_style(layout, *small_pieces))
+    assert not engine.tokens(texts, offsets=True)[1].any()
+    assert not len(engine.tokens([], offsets=True)[0].ids.values)
+
+
+def test_sentencepiece_style_with_a_missing_byte(small_pieces):
+    vocab, merges = small_pieces
+    for byte, has_engine in (("<0x20>", False), ("<0xF0>", False), ("<0x74>", True)):  # t has a token of its own
+        renamed = {"<unused>" if piece == byte else piece: index for piece, index in vocab.items()}
+        encoder = assert_equal_ids(sentencepiece_style("gemma", renamed, merges), [hard_strings(300)], max_length=-1)
+        assert bool(encoder.engine) == has_engine
+
+
+def test_sentencepiece_style_on_every_corpus(real_data):
+    texts = lines_of_every_corpus(real_data)
+    pieces = trained_pieces(texts[::2], 16_000)
+    for layout in ("gemma", "llama", "older file"):
+        tokenizer = sentencepiece_style(layout, *pieces)
+        assert assert_equal_ids(tokenizer, [texts], max_length=-1).engine
+        assert assert_equal_offsets(tokenizer, texts).private._fast_with_offsets

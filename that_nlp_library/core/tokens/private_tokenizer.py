@@ -19,15 +19,10 @@ import pyarrow.compute as pc
 from ..base.locks import ProcessLock
 from ..base.ragged import Ragged
 from ..base.tables import strings_of
-from that_nlp_library.core.tokens.engines import (
-    BytePairEngine,
-    NoEngine,
-    Tokens,
-    WordEngine,
-    is_byte_level,
-    propose_engine,
-)
+from .engine_choice import propose_engine
+from .engines import NoEngine, Tokens, is_byte_level
 from .fast_path import FastPath, any_of, by_backend
+from .word_cache import WordCache
 
 # %% ../../../nbs/core/tokens/private_tokenizer.ipynb #a9a691c8
 _LOCK = ProcessLock()
@@ -96,7 +91,7 @@ class PrivateTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.is_plain = hasattr(tokenizer, "backend_tokenizer") and _calls_its_backend_plainly(tokenizer)
         self._own = copy_tokenizer(tokenizer)
-        self._words: WordEngine | None = None
+        self._words: WordCache | None = None
         self._characters, self.engine_note = 0, ""
         self.fast: FastPath | None = None
 
@@ -135,7 +130,7 @@ class PrivateTokenizer:
                 if not self.is_plain:
                     raise NoEngine("it does its work in Python")
                 self.fast = FastPath(tokenizer, engine := propose_engine(tokenizer))
-                self.engine_note = "gigatoken" if isinstance(engine, BytePairEngine) else "the word cache"
+                self.engine_note = engine.name
             except NoEngine as reason:
                 self.engine_note = f"the tokenizer itself, which is slower, because {reason}"
             except Exception as error:  # it only costs speed
@@ -167,7 +162,7 @@ class PrivateTokenizer:
         distinct = words.dictionary_encode()
         spelled = distinct.dictionary
         with self.own() as tokenizer:
-            self._words = self._words or WordEngine(tokenizer)
+            self._words = self._words or WordCache(tokenizer)
             if _spells_spaces(tokenizer):
                 added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
                 stays = pc.match_substring_regex(spelled, f"^($| |{any_of(added) or '$'})")
