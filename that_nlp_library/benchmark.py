@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['compare_tasks', 'compare_full', 'compare_memory', 'compare_sizes', 'compare_resume', 'sweep', 'compare_scenarios',
            'compare_grouping', 'describe_machine', 'Corpus', 'compare_augmenters', 'compare_lookups', 'compare_vocab',
-           'compare_everyday', 'compare_rules', 'compare_near_copies', 'compare_loaders', 'compare_other_tasks',
-           'compare_turns', 'compare_packing']
+           'compare_everyday', 'compare_rivals', 'compare_rules', 'compare_near_copies', 'compare_loaders',
+           'compare_other_tasks', 'compare_turns', 'compare_packing']
 
 # %% ../nbs/api/benchmark.ipynb #b26f29de
 import platform
@@ -29,7 +29,13 @@ from underthesea import text_normalize
 
 from ._bench.augmenters import compare_augmenters
 from ._bench.baseline import BATCH_ROWS, WORKERS, Corpus, Plain, keyboard_aug
-from ._bench.everyday import compare_everyday, compare_loaders, compare_near_copies, compare_rules
+from that_nlp_library._bench.everyday import (
+    compare_everyday,
+    compare_loaders,
+    compare_near_copies,
+    compare_rivals,
+    compare_rules,
+)
 from ._bench.measure import OWN, PEAK, Job, in_turns, measure, ratios
 from ._bench.tasks import compare_other_tasks, compare_packing, compare_turns
 from ._bench.vocab import compare_lookups, compare_vocab
@@ -46,6 +52,7 @@ _all_ = [
     "compare_lookups",
     "compare_vocab",
     "compare_everyday",
+    "compare_rivals",
     "compare_rules",
     "compare_near_copies",
     "compare_loaders",
