@@ -13,7 +13,7 @@ from processes import finish, start
 from transformers import AutoTokenizer
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
-from that_nlp_library.core.process import run
+from that_nlp_library.core.base.shelf import Shelf
 from that_nlp_library.core.storage import saving as store
 from that_nlp_library.text_augmentation import keyboard_typos, sometimes
 from that_nlp_library.text_transformation import normalize_text
@@ -113,7 +113,7 @@ def test_an_interrupted_save_leaves_the_earlier_one(tmp_path, tokenizer, monkeyp
         raise OSError(errno.ENOSPC, "No space left on device")
 
     assert finish(start(killed)) == 9
-    monkeypatch.setattr(run.Shelf, "put", no_room)
+    monkeypatch.setattr(Shelf, "put", no_room)
     with pytest.raises(OSError, match="No space left"):
         controller(tokenizer, seed=2).save(tmp_path)
     assert epoch(TextDataController.load(tmp_path), 1) == epoch(first, 1)

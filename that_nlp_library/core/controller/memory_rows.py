@@ -26,11 +26,13 @@ from ..base.shelf import Shelf
 from ..base.spool import as_dataset, spool
 from ..base.tables import BLOCK_ROWS, rechunk
 from ..base.tally import EXAMPLES, Tally
+from ..base.workers import Pace
 from ..batches.feeds import TableFeed
 from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import Spec
-from ..process.run import Run, Slots, finish, shelve, tables_in
+from ..process.run import Run, finish
+from ..process.shelving import Slots, shelve, tables_in
 from ..process.text_stage import TOKENIZATION, TextStage
 from ..reporting.page import counted
 from ..reporting.report_rows import Coverage, cover_run
@@ -43,53 +45,88 @@ from ..tasks.heads import Head
 from ..tasks.task import on_finished_rows, token_columns
 from ..tokens.encoder import Encoder
 
-# %% ../../../nbs/core/controller/memory_rows.ipynb #e9801ee6
+# %% ../../../nbs/core/controller/memory_rows.ipynb #5eb4d537
+def _without_token_counts(tally: Tally) -> Tally:
+    def stays(count: list[Any]) -> bool:
+        is_step = len(count) > 3
+        return count[1] != TOKENIZATION if is_step else len(count) == 2 and count[0][1].startswith(EXAMPLES)
+
+    return Tally.from_json(list(filter(stays, tally.to_json())))
+
+
+def _tokenized(before: Run, plan: Plan, encoder: Encoder, trn_size: int | float | None, pace: Pace) -> Run:
+    task = on_finished_rows(plan.spec.task)
+    run = Run(before.heads, dict(before.selected), {}, _without_token_counts(before.tally), before.names)
+    for split, table in before.tables.items():
+        if task is None and split not in run.selected:
+            raise InputError(
+                f"main_ddict[{split!r}] was replaced, so its labels cannot be placed on tokens. Make it the input "
+                "of a new controller."
+            )
+        if split == "train" and trn_size is not None:
+            size = train_rows(trn_size, len(table if task else run.selected[split]), run.tally)
+            table = table.slice(0, size)
+            if split in run.selected:
+                run.selected[split] = run.selected[split].slice(0, size)
+        if task:
+            stage = TextStage(Plan(Spec(task), (), encoder), split, RowNames(f"main_ddict[{split!r}]"))
+            old_tokens = token_columns(plan.task, plan.encoder) if plan.encoder else []
+            rows = table.drop_columns(old_tokens).append_column(ROW, [np.arange(len(table))])
+        else:
+            stage = TextStage(replace(plan, encoder=encoder), split, before.names.get(split))
+            rows = run.selected[split]
+        run.tables[split] = finish(stage, rows, pace, run.tally)
+    return run
+
+# %% ../../../nbs/core/controller/memory_rows.ipynb #efa5e35c
+def _number_of(row: dict[str, Any], table: pa.Table, text_column: str) -> int | None:
+    if set(table.column_names) != set(row) or not isinstance(row.get(text_column), str):
+        return None
+    wanted = repr({name: row[name] for name in table.column_names})  # by repr, since a missing target is NaN
+    for number in np.flatnonzero(pc.equal(table[text_column], row[text_column])).tolist():
+        if repr(table.slice(number, 1).to_pylist()[0]) == wanted:
+            return number
+    return None
+
+# %% ../../../nbs/core/controller/memory_rows.ipynb #b8df2823
+def _compute(
+    rows: Rows, folder: Path, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None, finishes: bool
+) -> tuple[Run, Slots]:
+    selection = rows.selection()
+    tally = Tally()
+    shelf = Shelf(folder)
+    chosen = select_all(selection, tally, Pool(rows.pace), shuffle_trn, trn_size)
+    plan = Plan(rows.spec, selection.heads, encoder)
+    names = {split: rows.sources[origin].names for split, origin in selection.origins.items()}
+    stages = {split: TextStage(plan, split, names[split]) for split in chosen if finishes}
+    slots = shelve(chosen, stages, shelf, rows.pace, tally)
+    for split, parts in slots["tables"].items():
+        if not any(map(len, map(shelf.get, parts))):
+            raise selection.empty(split, tally)
+    selected, tables = tables_in(shelf, slots)
+    return Run(plan.heads, selected, tables, tally, names), slots
+
+# %% ../../../nbs/core/controller/memory_rows.ipynb #cd13f0b9
 class MemoryRows(Rows):
     "The rows of `TextDataController`."
 
     _run: Run | None = None
 
-    def compute(
-        self,
-        folder: Path,
-        encoder: Encoder | None,
-        shuffle_trn: bool,
-        trn_size: int | float | None = None,
-        finishes: bool = True,
-    ) -> tuple[Run, Slots]:
-        "Select and finish all rows, into `folder`."
-        selection, tally, shelf = self.selection(), Tally(), Shelf(folder)
-        chosen = select_all(selection, tally, Pool(self.pace), shuffle_trn, trn_size)
-        plan, names = (
-            Plan(self.spec, selection.heads, encoder),
-            {split: self.sources[origin].names for split, origin in selection.origins.items()},
-        )
-        slots = shelve(
-            chosen,
-            {split: TextStage(plan, split, names[split]) for split in chosen if finishes},
-            shelf,
-            self.pace,
-            tally,
-        )
-        for split, parts in slots["tables"].items():
-            if not any(map(len, map(shelf.get, parts))):
-                raise selection.empty(split, tally)
-        selected, tables = tables_in(shelf, slots)
-        return Run(plan.heads, selected, tables, tally, names), slots
-
     def computed(self, encoder: Encoder | None, finishes: bool = True) -> Run:
         "All rows in the order of their source, past the cache."
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return self.compute(Path(folder), encoder, False, None, finishes)[0]
+            return _compute(self, Path(folder), encoder, False, None, finishes)[0]
 
     def names(self, split: str) -> RowNames:
         return self._run.names[split] if self._run and split in self._run.names else super().names(split)
 
     def process(self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None) -> DatasetDict:
-        "`compute` through the cache, with its warnings and its summary."
+        "Make all splits, or take them from the cache; then give the warnings and the summary."
         trn_size, tokens = share_or_count("trn_size", trn_size), encoder and encoder.identity
         declaration = self.spec, tokens, bool(shuffle_trn), trn_size, self.pace.batch_size, self.inferring
-        run = cached(declaration, self.sources, lambda folder: self.compute(folder, encoder, shuffle_trn, trn_size))
+        run = cached(
+            declaration, self.sources, lambda folder: _compute(self, folder, encoder, shuffle_trn, trn_size, True)
+        )
         run.names = {split: names.with_files_of(Rows.names(self, split)) for split, names in run.names.items()}
         self.publish(run, encoder)
         warn_of_counts(self.plan.task, run.tally)
@@ -99,40 +136,14 @@ class MemoryRows(Rows):
 
     def tokenize(self, encoder: Encoder, trn_size: int | float | None) -> DatasetDict:
         "Tokenize the texts of `ddict`, which the user may have changed."
-        before, task = self.run if self.ddict else None, on_finished_rows(self.spec.task)
-        if before is None or any(
-            self.spec.task.reads.inputs[0] not in table.column_names for table in before.tables.values()
-        ):
+        text_column = self.spec.task.reads.inputs[0]
+        if not self.ddict or any(text_column not in table.column_names for table in self.run.tables.values()):
             raise InputError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
-        if task and self.stage("train", self.plan).changes_rows:
+        if on_finished_rows(self.spec.task) and self.stage("train", self.plan).changes_rows:
             raise InputError(
                 "The rows are windows already. Call do_all_preprocessing() or process_and_tokenize() again."
             )
-        earlier = [
-            count
-            for count in before.tally.to_json()
-            if (len(count) > 3 and count[1] != TOKENIZATION) or (len(count) == 2 and count[0][1].startswith(EXAMPLES))
-        ]
-        run = Run(before.heads, dict(before.selected), {}, Tally.from_json(earlier), before.names)
-        for split, table in before.tables.items():
-            if task is None and split not in run.selected:
-                raise InputError(
-                    f"main_ddict[{split!r}] was replaced, so its labels cannot be placed on tokens. Make it the input "
-                    "of a new controller."
-                )
-            if split == "train" and trn_size is not None:
-                size = train_rows(
-                    share_or_count("trn_size", trn_size), len(table if task else run.selected[split]), run.tally
-                )
-                table = table.slice(0, size)
-                run.selected.update({split: run.selected[split].slice(0, size)} if split in run.selected else {})
-            if task:
-                stage = TextStage(Plan(Spec(task), (), encoder), split, RowNames(f"main_ddict[{split!r}]"))
-                old = self.plan.encoder and token_columns(self.plan.task, self.plan.encoder)
-                rows = table.drop_columns(old or []).append_column(ROW, [np.arange(len(table))])
-            else:
-                stage, rows = self.stage(split, replace(self.plan, encoder=encoder)), run.selected[split]
-            run.tables[split] = finish(stage, rows, self.pace, run.tally)
+        run = _tokenized(self.run, self.plan, encoder, share_or_count("trn_size", trn_size), self.pace)
         self.publish(run, encoder)
         warn_of_counts(self.plan.task, run.tally, {"dropped"})
         return self.ddict
@@ -179,12 +190,9 @@ class MemoryRows(Rows):
         return selected.slice(place, 1), finished
 
     def find(self, row: dict[str, Any], split: str) -> tuple[str, int] | None:
-        for name in sorted(self.ddict or (), key=split.__ne__):
-            table, first = self.run.tables[name], self.spec.task.reads.inputs[0]
-            if set(table.column_names) == set(row) and isinstance(row.get(first), str):
-                for number in np.flatnonzero(pc.equal(table[first], row[first])).tolist():
-                    if repr(table.slice(number, 1).to_pylist()[0]) == repr({k: row[k] for k in table.column_names}):
-                        return name, number  # by repr, since a missing target is NaN
+        for name in sorted(self.ddict or (), key=lambda name: name != split):
+            if (number := _number_of(row, self.run.tables[name], self.spec.task.reads.inputs[0])) is not None:
+                return name, number
         return None
 
     def feed(self, split: str) -> TableFeed:

@@ -20,12 +20,12 @@ from ..tasks.classification import DENSE_LABELS
 from ..tasks.task import Task
 from ..tokens.private_tokenizer import ENGINE_FAILED
 
-# %% ../../../nbs/core/select/count_warnings.ipynb #c6c1b60b
+# %% ../../../nbs/core/select/count_warnings.ipynb #0f3c5c4d
 def _lost_classes(task: Task, tally: Tally) -> Iterator[tuple[str, str]]:
+    "Each label column of which the filters remove a whole class, with the message."
     for spec, head in zip(task.head_specs, task.heads, strict=True):
-        before, after = (
-            tally.histograms.get(("train", when + spec.name), Counter()) for when in (BEFORE_FILTERS, AFTER_FILTERS)
-        )
+        before = tally.histograms.get(("train", BEFORE_FILTERS + spec.name), Counter())
+        after = tally.histograms.get(("train", AFTER_FILTERS + spec.name), Counter())
         markers = [None, *missing_markers(list(before))]
         lost = [name for name in before if name not in after and name not in markers]
         if spec.transform:  # its values are not the classes, but `bool` still drops the zeros
@@ -33,18 +33,12 @@ def _lost_classes(task: Task, tally: Tally) -> Iterator[tuple[str, str]]:
         elif spec.classes:
             lost = list(filter(head.knows, lost))
         if lost and after and "" not in before and not (head.indexed and lost == [-1]):
-            only = ", and leave only one" * (len(after.keys() - {None}) == 1)
-            hint = " `bool` drops 0: for missing values use filters.not_missing." * (0 in lost)
-            yield (
-                spec.name,
-                (
-                    f"The filters remove every row of the classes {some(lost, 5)} of {spec.name!r}{only}.{hint} If "
-                    "that is meant, "
-                    "give the classes that stay in class_names_predefined."
-                ),
-            )
+            only = ", and leave only one" if len(after.keys() - {None}) == 1 else ""
+            hint = " `bool` drops 0: for missing values use filters.not_missing." if 0 in lost else ""
+            problem = f"The filters remove every row of the classes {some(lost, 5)} of {spec.name!r}{only}.{hint}"
+            yield spec.name, f"{problem} If that is meant, give the classes that stay in class_names_predefined."
 
-
+# %% ../../../nbs/core/select/count_warnings.ipynb #c6c2fbcc
 def count_warnings(task: Task, tally: Tally) -> dict[str, ThatNlpWarning]:
     "The warnings by subject: rows that no filter removed but that could not be used, and what the task noted."
     found: dict[str, ThatNlpWarning] = {}

@@ -132,31 +132,45 @@ class NearCopies:
         return found
 
 # %% ../../../nbs/core/select/near_copies.ipynb #5a76e744
+def _pairs_sharing_a_band(signatures: NDArray[np.uint32]) -> NDArray[np.int64]:
+    "Each as `later * len(signatures) + earlier`, in ascending order."
+    found = []
+    for band in np.split(signatures, _BANDS, axis=1):
+        keys = make_keys(*band.T)
+        order = np.argsort(keys, kind="stable")
+        starts = np.searchsorted(keys[order], keys[order])
+        for offset in range(4):
+            later = np.flatnonzero(starts + offset < np.arange(len(order)))
+            found.append(order[later] * len(signatures) + order[starts[later] + offset])
+        found = [sorted_distinct(np.concatenate(found))]
+    return found[0]
+
+# %% ../../../nbs/core/select/near_copies.ipynb #4e40f0a0
 def first_near_copies(texts: pa.Table, among: NDArray[Any]) -> NDArray[np.int64]:
     "For each row of the column `text`, the earlier row that it nearly repeats and that is kept; or itself."
-    gather, originals, step = Gatherer(texts), np.arange(len(texts)), 1024
+    gather = Gatherer(texts)
 
     def signed(rows: NDArray[Any]) -> NDArray[np.uint32]:
         return _signatures(strings_of(gather(rows)["text"]))
 
-    batches = (among[start : start + step] for start in range(0, len(among), step))
-    signatures, found = np.concatenate([_signatures([]), *ordered_map(signed, batches, None)]), []
-    for band in np.split(signatures, _BANDS, axis=1):
-        order = np.argsort(keys := make_keys(*band.T), kind="stable")
-        starts = np.searchsorted(keys[order], keys[order])
-        for offset in range(4):
-            later = np.flatnonzero(starts + offset < np.arange(len(order)))
-            found.append(order[later] * len(among) + order[starts[later] + offset])
-        found = [sorted_distinct(np.concatenate(found))]
-    text = lru_cache(4096)(lambda row: _shingles(_bare(texts["text"][row].as_py())))
-    for start in range(0, len(found[0]), 64 * step):
-        later, earlier = np.divmod(found[0][start : start + 64 * step], len(among))
+    @lru_cache(4096)
+    def shingles(row: int) -> set[str]:
+        return _shingles(_bare(texts["text"][row].as_py()))
+
+    def are_near(row: int, other: int) -> bool:
+        return len(shingles(row) & shingles(other)) >= THRESHOLD * len(shingles(row) | shingles(other))
+
+    batches = (among[start : start + 1024] for start in range(0, len(among), 1024))
+    signatures = np.concatenate([_signatures([]), *ordered_map(signed, batches, None)])
+    pairs = _pairs_sharing_a_band(signatures)
+    originals = np.arange(len(texts))
+    for start in range(0, len(pairs), 65_536):
+        later, earlier = np.divmod(pairs[start : start + 65_536], len(among))
         agreement = (signatures[later] == signatures[earlier]).mean(axis=1)
         likely = agreement >= THRESHOLD - 0.15
-        for row, other, share in zip(
-            among[later[likely]].tolist(), among[earlier[likely]].tolist(), agreement[likely].tolist(), strict=True
-        ):
-            if originals[row] == row and originals[other] == other:
-                is_near = share >= 0.95 or len(text(row) & text(other)) >= THRESHOLD * len(text(row) | text(other))
-                originals[row] = other if is_near else row
+        candidates = among[later[likely]].tolist(), among[earlier[likely]].tolist(), agreement[likely].tolist()
+        for row, other, share in zip(*candidates, strict=True):
+            both_kept = originals[row] == row and originals[other] == other
+            if both_kept and (share >= 0.95 or are_near(row, other)):
+                originals[row] = other
     return originals

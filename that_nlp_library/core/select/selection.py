@@ -175,7 +175,7 @@ class Selection:
         message = f"No rows of {source} are left for the {split} split (dropped: {dropped}). {fix}."
         return InputError(message, "val_ratio" if carved else "filter_dict")
 
-
+# %% ../../../nbs/core/select/selection.ipynb #86de91e6
 def _like_the_first_part(table: pa.Table, screens: list[Screen]) -> pa.Table:
     if len(screens) == 1:
         return table

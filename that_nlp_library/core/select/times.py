@@ -35,7 +35,7 @@ def _iso(text: str, day_first: bool) -> str:
     year = year if len(year) == 4 else ("19" if year > "68" else "20") + year
     return f"{year}-{month:0>2}-{day:0>2}{time}" if int(month) <= 12 else ""
 
-
+# %% ../../../nbs/core/select/times.ipynb #5146e923
 def read_times(cells: pa.ChunkedArray) -> list[NDArray[np.float64]]:
     "The moments with the day first and with the month first; NaN where that is no date, or the cell is missing."
     if pa.types.is_temporal(cells.type):

@@ -28,9 +28,11 @@ import that_nlp_library
 from ..base.errors import SpeedWarning
 from ..base.opened_files import Stamps, file_stamp, noting
 from ..base.shelf import ShelfFull
-from ..process.run import Run, Slots, read_run, remove_abandoned, write_index
+from ..process.run import Run
+from ..process.shelving import Slots
 from ..read.source import IN_MEMORY, Source
 from .code_walk import Walk
+from .run_folder import read_run, remove_abandoned, write_index
 from .value_walk import Unfingerprintable
 
 # %% ../../../nbs/core/storage/cache.ipynb #545aeebd
@@ -69,9 +71,6 @@ def _are_unchanged(files: Stamps) -> bool:
     return all(stamp is None or stamp == file_stamp(path) for path, stamp in files.items())
 
 # %% ../../../nbs/core/storage/cache.ipynb #f532ad36
-Compute = Callable[[Path], tuple[Run, Slots]]  # makes a run whose tables are in that folder
-
-
 def cache_folder() -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE) / "that_nlp_library"
 
@@ -97,6 +96,9 @@ def evict(spare: Path) -> None:
             shutil.rmtree(entry, ignore_errors=True)
     remove_abandoned(cache_folder().glob("*.partial"))
 
+# %% ../../../nbs/core/storage/cache.ipynb #62361834
+Compute = Callable[[Path], tuple[Run, Slots]]  # makes a run whose tables are in that folder
+
 
 def _found(entry: Path) -> Run | None:
     run = None
@@ -119,7 +121,7 @@ def _uncached(compute: Compute) -> Run:
 def _not_cached(error: OSError) -> None:
     warnings.warn(f"This run could not be cached in {cache_folder()}: {error}", SpeedWarning, stacklevel=2)
 
-
+# %% ../../../nbs/core/storage/cache.ipynb #467e3df5
 def cached(declaration: Any, sources: Mapping[str, Source], compute: Compute) -> Run:
     "The result of `compute`, from the cache if `datasets` has caching on."
     stamps = {split: source.stamp() for split, source in sources.items()}

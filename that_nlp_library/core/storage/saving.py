@@ -22,7 +22,8 @@ from ... import __version__
 from ..base.errors import InputError
 from ..plan.plan import Plan, encoder_for
 from ..plan.spec import TRAIN_ONLY
-from ..process.run import Run, flush_to_disk, read_run, remove_abandoned, write_run
+from ..process.run import Run
+from .run_folder import flush_to_disk, read_run, remove_abandoned, write_run
 from .saved_tokenizer import read_tokenizer, write_tokenizer
 from .spec_json import CodeFiles, spec_from_json, spec_of_format_1, spec_to_json
 from ..tasks.heads import Head, tidy
@@ -32,7 +33,7 @@ FORMAT = 3
 MANIFEST = "controller.json"
 _PARTS = re.compile(r"parts-[0-9a-f]{12}")
 
-# %% ../../../nbs/core/storage/saving.ipynb #902bc9f2
+
 @dataclass
 class Saved:
     "What a controller stores."
@@ -42,7 +43,7 @@ class Saved:
     run: Run | None = None
     stream: dict[str, Any] | None = None  # a streaming controller's paths and options
 
-
+# %% ../../../nbs/core/storage/saving.ipynb #902bc9f2
 def _manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} has no {MANIFEST}, so it is not a saved controller.")
@@ -68,8 +69,9 @@ def _checksum(path: Path) -> str:
 
 def _check_files(folder: Path, manifest: dict[str, Any], trusted: bool) -> None:
     parts, home = folder / manifest["parts"], (folder / MANIFEST).resolve().parent  # the Hub's cache links them all
-    for path in () if trusted else (parts, *parts.rglob("*")):
-        if not (path.resolve().is_relative_to(folder.resolve()) or path.resolve().parent == home):
+    for path in (parts, *parts.rglob("*")):
+        is_inside = path.resolve().is_relative_to(folder.resolve()) or path.resolve().parent == home
+        if not (is_inside or trusted):
             raise InputError(
                 f"{path} is a link to outside the save. If you trust whoever made it, pass trust_code=True."
             )
@@ -78,7 +80,7 @@ def _check_files(folder: Path, manifest: dict[str, Any], trusted: bool) -> None:
         if name not in present or _checksum(parts / name) != checksum:
             raise InputError(f"{parts / name} is damaged or missing. Copy or save it again.")
 
-
+# %% ../../../nbs/core/storage/saving.ipynb #98c803c5
 def write_saved(saved: Saved, folder: Path) -> None:
     "Save into `folder`, replacing an earlier save there and touching nothing else."
     parts = folder / f"parts-{uuid.uuid4().hex[:12]}"
@@ -114,7 +116,7 @@ def write_saved(saved: Saved, folder: Path) -> None:
         shutil.rmtree(earlier, ignore_errors=True)
     remove_abandoned(path for path in folder.iterdir() if _PARTS.fullmatch(path.name) and path != parts)
 
-
+# %% ../../../nbs/core/storage/saving.ipynb #8f47573a
 def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
     "What `write_saved` wrote, in any format. Without `data`, only what inference needs."
     manifest = _manifest(folder)
@@ -140,5 +142,6 @@ def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
         encoder.repeats_texts = manifest["format"] < 3
     saved = Saved(Plan(spec, heads, encoder), settings)
     if data:
-        saved.run, saved.stream = read_run(code.parts / "data", validate=True) if has_data else None, stream
+        saved.run = read_run(code.parts / "data", validate=True) if has_data else None
+        saved.stream = stream
     return saved
