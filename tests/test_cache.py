@@ -17,7 +17,7 @@ from processes import finish, start
 
 from that_nlp_library import TextDataController
 from that_nlp_library.core.base import shelf
-from that_nlp_library.core.controller.memory_rows import MemoryRows
+from that_nlp_library.core.controller import memory_rows
 from that_nlp_library.core.storage import cache
 from that_nlp_library.text_augmentation import keyboard_typos
 
@@ -61,7 +61,7 @@ def test_a_hit_in_a_new_process(entries, csv, roberta, monkeypatch):
     assert [finish(racer) for racer in racers] == [0, 0]
     assert len(list(cache.cache_folder().iterdir())) == 1
     with monkeypatch.context() as patch:
-        patch.setattr(MemoryRows, "compute", None)
+        patch.setattr(memory_rows, "_compute", None)
         hit = texts(csv, roberta, **steps)
     datasets.disable_caching()
     assert hit == texts(csv, roberta, **steps)
@@ -120,7 +120,7 @@ def test_the_cache_follows_a_file_that_a_function_reads(entries, csv, tmp_path, 
         made = texts(csv, **steps)
         assert made[0]["train"][0]["text"].endswith(read(folder))
         with monkeypatch.context() as patch:
-            patch.setattr(MemoryRows, "compute", None)
+            patch.setattr(memory_rows, "_compute", None)
             assert texts(csv, **steps) == made
 
 

@@ -102,6 +102,8 @@ def test_everything_is_as_in_the_eager_controller(made, name):
         assert plain(loaded.class_weights) == plain(eager.class_weights)
     shutil.rmtree("out/__selected")  # as in a folder of an earlier release
     assert plain(TextDataController.load("out").class_weights) == plain(eager.class_weights)
+    TextDataController.load("out").save("saved")
+    assert plain(TextDataController.load("saved").class_weights) == plain(eager.class_weights)
 
 
 def test_a_state_resumes_on_another_world_size_in_a_copy(made):

@@ -40,12 +40,11 @@ def _pace_setting(name: str) -> Any:
     )
 
 
-class Controller:
-    "The base of both controllers."
+class _Declared:
+    "The part of a controller that takes the arguments and holds the rows."
 
     _ROWS: type[Rows]
     _drew_seed = False
-    _test_sets: TestSets | None = None
     batch_size, num_proc, verbose = map(_pace_setting, ("batch_size", "num_proc", "verbose"))
 
     def __init__(
@@ -149,6 +148,10 @@ class Controller:
         "How many rows were dropped for each reason. For a stream, in the latest pass made by this process."
         return self._rows.tally().dropped()
 
+# %% ../../../nbs/core/controller/controller.ipynb #61b5bf30
+class _WithClasses(_Declared):
+    "The part of a controller that turns classes into ids, and logits back into classes."
+
     @property
     def label_lists(self) -> list[list[Any]]:
         "One list of classes for each head; a regression's is empty."
@@ -192,15 +195,9 @@ class Controller:
         "One prediction for each source row: `{'label', 'score'}`, a list of those, a number, or what the task gives."
         return self._rows.plan.task.decode(logits, threshold, rows, self._plan.encoder)
 
-    def origin(
-        self,
-        index: int,  # a row's number in `main_ddict[split]`
-        split: str = "train",  # where that number counts
-    ) -> dict[str, Any]:
-        "`{'file', 'row'}`: where a row came from. `row` counts from 0, and `file` is None for data in memory."
-        from that_nlp_library.core.controller.lookup import origin
-
-        return origin(self._rows, standard_split(split) or split, operator.index(index))
+# %% ../../../nbs/core/controller/controller.ipynb #f1ca4962
+class _WithBatches(_Declared):
+    "The part of a controller that feeds a model."
 
     @property
     def collator(self) -> "Collator":
@@ -251,6 +248,12 @@ class Controller:
         batches = Batches(feed, deal, shuffle, collator, kwargs.pop("collate_fn", None))
         return TextDataLoader(batches, group_by_length, num_workers=num_workers, **kwargs)
 
+# %% ../../../nbs/core/controller/controller.ipynb #7b8c6490
+class _WithNewRows(_Declared):
+    "The part of a controller that processes rows for inference."
+
+    _test_sets: TestSets | None = None
+
     def prepare_test_dataset(
         self,
         inp: Any,  # a Dataset, IterableDataset, DataFrame, dict of columns, path or list of paths
@@ -286,6 +289,20 @@ class Controller:
     ) -> Dataset:
         "`prepare_test_dataset` for texts at hand."
         return self.prepare_test_dataset(columns_from_raws(content, self._plan), do_filtering)
+
+# %% ../../../nbs/core/controller/controller.ipynb #7be19c8d
+class Controller(_WithClasses, _WithBatches, _WithNewRows):
+    "The base of both controllers."
+
+    def origin(
+        self,
+        index: int,  # a row's number in `main_ddict[split]`
+        split: str = "train",  # where that number counts
+    ) -> dict[str, Any]:
+        "`{'file', 'row'}`: where a row came from. `row` counts from 0, and `file` is None for data in memory."
+        from that_nlp_library.core.controller.lookup import origin
+
+        return origin(self._rows, standard_split(split) or split, operator.index(index))
 
     def report(
         self,

@@ -38,7 +38,7 @@ def origin(rows: Rows, split: str, number: int) -> dict[str, Any]:
     row = rows.source_row(split, number)
     return dict(zip(("file", "row"), rows.names(split).locate(row), strict=True))
 
-
+# %% ../../../nbs/core/controller/lookup.ipynb #9e7eeb17
 def _refuse_finished(rows: Rows, row: dict[str, Any], split: str) -> None:
     spec = rows.spec
     same_columns = any(set(dataset.column_names) == set(row) for dataset in (rows.ddict or {}).values())

@@ -28,6 +28,7 @@ from ..base.tables import BLOCK_ROWS, rechunk
 from ..base.tally import EXAMPLES, Tally
 from ..base.workers import Pace
 from ..batches.feeds import TableFeed
+from .finished_labels import as_selected_labels
 from .rows import Rows
 from ..plan.plan import Plan
 from ..plan.spec import Spec
@@ -175,8 +176,17 @@ class MemoryRows(Rows):
 
     def _selected(self, split: str) -> pa.Table:
         if split not in self.run.selected:
-            raise InputError(f"main_ddict[{split!r}] was replaced, so the rows behind it are no longer known.")
+            raise InputError(
+                f"The raw rows behind main_ddict[{split!r}] are not known: it was replaced, or was saved from a "
+                "prepared folder."
+            )
         return self.run.selected[split]
+
+    def train_labels(self) -> Iterator[pa.Table]:
+        if "train" in self.run.selected or "train" not in self.run.tables:
+            return self.selected("train")
+        has_windows = self.stage("train", self.plan).changes_rows
+        return as_selected_labels(self.run.tables["train"], self.plan.heads, has_windows)
 
     def selected(self, split: str) -> Iterator[pa.Table]:
         return rechunk([self._selected(split)], self.pace.batch_size, 1)

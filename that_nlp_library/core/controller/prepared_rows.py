@@ -11,49 +11,25 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NoReturn
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import DatasetDict, IterableDatasetDict
 
 from ..base.columns import EXAMPLE, ROW
 from ..base.errors import DataWarning, InputError
-from ..base.ragged import Ragged, offsets_of
 from ..base.row_names import RowNames
 from ..base.spool import as_dataset
 from ..base.tables import BLOCK_ROWS, rechunk
 from ..base.tally import Tally
 from ..batches.feeds import TableFeed
 from ..batches.prepared_feed import PreparedFeed, shard_stream
+from .finished_labels import as_selected_labels
 from .memory_rows import MemoryRows
 from .rows import Rows
 from ..process.run import Run
 from ..storage.mapped_splits import MappedSplit, mapped_split
 from ..storage.prepared_folder import RAW_LENGTH, SELECTED, PreparedFolder
 from ..storage.saving import Saved
-from ..tasks.heads import Head, label_column
-
-# %% ../../../nbs/core/controller/prepared_rows.ipynb #66ce0039
-def _class_ids(labels: pa.Array) -> pa.Array:
-    "One head's finished labels as ids or lists of ids, without the missing ones."
-    labels = labels.drop_null()
-    if not pa.types.is_list(labels.type):
-        return labels.filter(pc.greater_equal(labels, 0))
-    rows = Ragged.from_arrow(labels)
-    is_labelled = rows.with_values(~(rows.values >= 0)).sums() == 0
-    if pa.types.is_floating(labels.type.value_type):  # a flag for each class
-        owners, ids = np.nonzero(rows.values.reshape(len(labels), -1) > 0)
-        labels = Ragged(ids, offsets_of(np.bincount(owners, minlength=len(labels)))).to_arrow(pa.int32())
-    return labels.filter(is_labelled)
-
-
-def _as_selected_labels(finished: pa.Table, heads: tuple[Head, ...]) -> pa.Table:
-    labels = finished["label"].combine_chunks()
-    columns = {}
-    for index, head in enumerate(heads):
-        ids = _class_ids(labels.field(head.name) if len(heads) > 1 else labels)
-        columns[label_column(index)] = pa.concat_arrays([ids, pa.nulls(len(labels) - len(ids), ids.type)])
-    return pa.table(columns)
+from ..tasks.heads import Head
 
 # %% ../../../nbs/core/controller/prepared_rows.ipynb #07bdaa9c
 class PreparedRows(Rows):
@@ -108,10 +84,8 @@ class PreparedRows(Rows):
         finished, selected, _ = self.mapped("train")
         if selected is not None:
             yield from rechunk([selected], BLOCK_ROWS)
-        elif "label" in finished.column_names:
-            if EXAMPLE in finished.column_names and self.stage("train", self.plan).changes_rows:
-                finished = finished.select(["label"]).filter(np.diff(finished[EXAMPLE].to_numpy(), prepend=-1) != 0)
-            yield from (_as_selected_labels(table, self.plan.heads) for table in rechunk([finished], BLOCK_ROWS))
+        else:
+            yield from as_selected_labels(finished, self.plan.heads, self.stage("train", self.plan).changes_rows)
 
     def _place(self, split: str, number: int) -> tuple[int, pa.Table]:
         "The place among the selected rows of a finished row, and that row."

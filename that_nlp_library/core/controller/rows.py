@@ -36,14 +36,17 @@ from ..select.split_rules import origins_of
 from ..storage.saving import Saved
 from ..tasks.heads import Head
 
-# %% ../../../nbs/core/controller/rows.ipynb #b5bdbf9c
-class Rows(ABC):
-    "The sources of a declaration, and the rows made from them. A save gives `plan` in place of `inp`."
+# %% ../../../nbs/core/controller/rows.ipynb #03f71b4c
+class _Inputs:
+    "A declaration with its sources. A save gives `plan` in place of `inp`."
 
     inferring = False  # keeps rows without a text, for data sets of which every row must arrive
 
     def __init__(self, spec: Spec, inp: Any, pace: Pace, read_options: Any = None, plan: Plan | None = None) -> None:
-        self.spec, self.pace, self.read_options, self.known_plan = spec, pace, ReadOptions.of(read_options), plan
+        self.spec = spec
+        self.pace = pace
+        self.read_options = ReadOptions.of(read_options)
+        self.known_plan = plan
         self.is_loaded = plan is not None
         self.given_sources = {} if plan else open_sources(inp, spec.columns, self.read_options)
         if self.given_sources:
@@ -56,13 +59,6 @@ class Rows(ABC):
         if not self.given_sources:
             raise InputError("A loaded controller has no source to read. Make a new controller over your data.")
         return self.given_sources
-
-    @property
-    def plan(self) -> Plan:
-        "The plan of the last run. Before a run it has no encoder, and the source is read for its classes."
-        if self.known_plan is None:
-            self.known_plan = Plan(self.spec, self.find_heads())
-        return self.known_plan
 
     @property
     def is_unprocessed(self) -> bool:
@@ -87,16 +83,28 @@ class Rows(ABC):
         "The text stage of `split`."
         return TextStage(plan, split, self.names(split))
 
+# %% ../../../nbs/core/controller/rows.ipynb #4d9c4561
+def _feed_of(dataset: Dataset, plan: Plan, pace: Pace) -> TableFeed:
+    table = dataset.data.table
+    if dataset._indices is not None:
+        table = spool(dataset.with_format("arrow").iter(BLOCK_ROWS), table.schema)
+    return TableFeed(TextStage(plan, "test"), table, None, pace)
+
+# %% ../../../nbs/core/controller/rows.ipynb #b5bdbf9c
+class Rows(_Inputs, ABC):
+    "The sources of a declaration, and the rows made from them."
+
+    @property
+    def plan(self) -> Plan:
+        "The plan of the last run. Before a run it has no encoder, and the source is read for its classes."
+        if self.known_plan is None:
+            self.known_plan = Plan(self.spec, self.find_heads())
+        return self.known_plan
+
     def feed_for(self, split: Any) -> Feed:
         "The feed of a split by its name, or of finished rows that the user holds."
         if isinstance(split, Dataset):
-            stage, table = TextStage(self.plan, "test"), split.data.table
-            return TableFeed(
-                stage,
-                table if split._indices is None else spool(split.with_format("arrow").iter(BLOCK_ROWS), table.schema),
-                None,
-                self.pace,
-            )
+            return _feed_of(split, self.plan, self.pace)
         if not isinstance(split, str):
             raise InputTypeError(
                 f"split is a split's name, or what prepare_test_dataset returned, not a {type(split).__name__}."

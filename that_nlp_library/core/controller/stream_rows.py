@@ -46,8 +46,8 @@ from ..tasks.heads import Head
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/controller/stream_rows.ipynb #57b6de1d
-class StreamRows(Rows):
-    "The rows of `TextDataControllerStreaming`."
+class _SurveyedRows(Rows):
+    "Rows that are read anew on every pass, by rules that one survey has settled."
 
     def __init__(self, spec: Spec, inp: Any, pace: Pace, read_options: Any = None, plan: Plan | None = None) -> None:
         super().__init__(spec, inp, pace, read_options, plan)
@@ -142,6 +142,10 @@ class StreamRows(Rows):
     def cover(self, max_rows: int | None) -> Coverage:
         return cover_stream(self.plan, self._surveyed(), self._feeds, self.pace, max_rows)
 
+# %% ../../../nbs/core/controller/stream_rows.ipynb #b95d5331
+class StreamRows(_SurveyedRows):
+    "The rows of `TextDataControllerStreaming`."
+
     def store_in(self, saved: Saved) -> None:
         sources = self.given_sources
         paths = {split: list(source.paths) for split, source in sources.items() if isinstance(source, FileSource)}
@@ -172,10 +176,8 @@ class StreamRows(Rows):
             raise AttributeError(name)
         order = dict(self._saved_stream)
         self._runs = order.pop("runs", self._runs)
-        self.given_sources, splits = (
-            open_sources(order.pop("paths"), self.spec.columns, self.read_options),
-            order.pop("splits", SPLITS),
-        )
+        self.given_sources = open_sources(order.pop("paths"), self.spec.columns, self.read_options)
+        splits = order.pop("splits", SPLITS)
         for split in self.publish(self.plan.encoder, **order).keys() - set(splits):
             del self.ddict[split]
         return vars(self)[name]
