@@ -30,20 +30,22 @@ def _positions(model: Any) -> int | None:
     return stated
 
 
-def _sequences(table: pa.Table) -> list[pa.ChunkedArray]:
-    return [table[name] for name in table.column_names if name.endswith("input_ids")]
+def _ids(table: pa.Table) -> list[pa.ChunkedArray]:
+    numbering = "position_ids", "token_type_ids"
+    return [table[name] for name in table.column_names if name.endswith("_ids") and not name.endswith(numbering)]
 
 
-def _check_sizes(model: Any, tables: Iterable[pa.Table], pad_id: int | None) -> None:
-    highest = pad_id or 0
+def _check_sizes(model: Any, plan: Plan, tables: Iterable[pa.Table]) -> None:
+    highest = plan.tokenizing.fills["input_ids"] or 0
     longest = 0
     for table in filter(len, tables):
-        for ids in _sequences(table):
-            highest = max(highest, pc.max(pc.list_flatten(ids)).as_py() or 0)
-            if "position_ids" in table.column_names:
-                longest = max(longest, pc.max(pc.list_flatten(table["position_ids"])).as_py() + 1)
-            else:
-                longest = max(longest, pc.max(pc.list_value_length(ids)).as_py())
+        form = plan.batch_format(table.column_names)
+        table = table.select([name for name in form.sequences if name in table.column_names])
+        highest = max([highest, *(pc.max(pc.list_flatten(ids)).as_py() or 0 for ids in _ids(table))])
+        if "position_ids" in table.column_names:
+            longest = max(longest, pc.max(pc.list_flatten(table["position_ids"])).as_py() + 1)
+        else:
+            longest = max([longest, *(int(lengths.max()) for lengths in form.lengths(table))])
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
     if vocabulary and highest >= vocabulary:
         raise InputError(
@@ -122,7 +124,7 @@ def check_model(model: Any, plan: Plan, tables: Iterable[pa.Table]) -> None:
         return  # a module of the user's own states nothing that could be checked
     encoder = plan.tokenizing
     base = model.get_base_model() if hasattr(model, "get_base_model") else model  # under a PEFT adapter
-    _check_sizes(base, tables, encoder.fills["input_ids"])
+    _check_sizes(base, plan, tables)
     _check_classes(base, plan)
     if encoder.options.pack == "whole" and base.device.type != "meta":
         _check_isolation(base, plan)

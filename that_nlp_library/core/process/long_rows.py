@@ -7,7 +7,7 @@ __all__ = ['TOO_LONG', 'finished_rows']
 
 # %% ../../../nbs/core/process/long_rows.ipynb #e03b688b
 import numpy as np
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from ..base.tally import SplitCounts
 from ..tasks.finished import Finished, taken
@@ -19,9 +19,9 @@ from ..tokens.encoder import Encoder
 TOO_LONG = "too long"
 
 
-def _without_long_rows(made: Finished, length: int, counts: SplitCounts) -> Finished:
-    ids = [column for name, column in made.columns.items() if name.endswith("_ids")]
-    fits = np.logical_and.reduce([pc.list_value_length(column).to_numpy() <= length for column in ids])
+def _without_long_rows(task: Task, made: Finished, encoder: Encoder, counts: SplitCounts) -> Finished:
+    lengths = task.batch_format(encoder, made.columns).lengths(pa.table(made.columns))
+    fits = np.max(lengths, axis=0) <= encoder.length
     counts.drop(TOO_LONG, fits)
     kept = np.flatnonzero(fits)
     return Finished(taken(made.columns, kept), kept if made.rows is None else made.rows[kept])
@@ -32,7 +32,7 @@ def finished_rows(task: Task, batch: TextBatch, encoder: Encoder | None, counts:
     if encoder is None or encoder.length is None or task.mode.inferring:
         return task.finish(batch, encoder, counts)
     if encoder.drops:
-        return _without_long_rows(task.finish(batch, encoder.uncut(), counts), encoder.length, counts)
+        return _without_long_rows(task, task.finish(batch, encoder.uncut(), counts), encoder, counts)
     is_running_text = "pack=True" in task.traits.options  # it can be split anywhere
     goes_on = encoder.options.lossless_packs and is_running_text
     return task.finish(batch, encoder.uncut() if goes_on else encoder, counts)

@@ -77,13 +77,13 @@ def _in_pieces(backend: Any, text: str) -> list[tuple[int, int, int]]:
     return tokens + _piece(backend, text, start, len(text), newline)
 
 # %% ../../../nbs/core/tasks/chat_spelling.ipynb #d89c3f5f
-def chat_tokens(encoder: TransformersEncoder, texts: list[str]) -> Tokens:
-    "The tokens of rendered conversations, with their offsets."
-    tokens = encoder.tokens(texts, offsets=True)
+def chat_tokens(encoder: TransformersEncoder, texts: list[str], offsets: bool = True) -> Tokens:
+    "The tokens of rendered conversations."
+    tokens = encoder.tokens(texts, offsets)
     rows = [row for row, text in enumerate(texts) if has_stand_in(text)]
     if not rows:
         return tokens
     with encoder.private.own() as tokenizer:
         found = [_in_pieces(tokenizer.backend_tokenizer, texts[row]) for row in rows]
-    columns = (Ragged.from_lists([[token[at] for token in row] for row in found]) for at in range(3))
+    columns = (Ragged.from_lists([[token[at] for token in row] for row in found]) for at in range(3 if offsets else 1))
     return tokens.replaced(np.array(rows), Tokens(*columns))

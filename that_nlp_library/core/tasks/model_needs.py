@@ -26,4 +26,5 @@ class ModelNeeds(NamedTuple):
     kind: ModelKind
     chat_template: str | None = None  # if it is not the tokenizer's own
     stop_ids: tuple[int, ...] = ()  # the tokens with which the model learns to end an answer
+    template_args: str | None = None  # what is declared for the chat template, as JSON
     trained_by: str | None = None  # how it is trained, if it cannot compute a loss from a batch by itself

@@ -15,7 +15,7 @@ from ..base.arguments import listed
 from ..base.columns import some
 from ..base.errors import InputError
 from .encoder_models import EncoderConfig
-from .targets import REGRESSION, Goal, Target
+from .targets import REGRESSION, Goal, Target, goal_of
 
 # %% ../../../nbs/core/training/fitting.ipynb #4376cd85
 _FIX = "Load it with model_for(tdc, name)"
@@ -89,10 +89,14 @@ def served_tokenizer(tokenizer: Any, goal: Goal) -> Any:
 
 # %% ../../../nbs/core/training/fitting.ipynb #ec61749c
 class CheckOnDevice(TrainerCallback):
-    "Calls the controller's `check_model` as training begins."
+    "As training begins, refuses batches that give no loss, and calls the controller's `check_model`."
 
-    def __init__(self, controller: Any) -> None:
+    def __init__(self, controller: Any, has_own_loss: bool = False) -> None:
         self.controller = controller
+        self.has_own_loss = has_own_loss
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        trained_by = goal_of(self.controller).needs.trained_by
+        if trained_by and not self.has_own_loss:
+            raise InputError(f"A model computes no loss from these batches. {trained_by}")
         self.controller.check_model(model)

@@ -98,7 +98,7 @@ def load_model(goal: Goal, name: Any, kwargs: dict[str, Any]) -> Any:
     if kind == "CausalLM" and _reads_both_ways(saved) and not kwargs.get("is_decoder"):
         raise InputError(
             f"This declaration trains a model to write the next token, and {name} is no such model. Declare "
-            "label_names to classify. To learn masked words, use AutoModelForMaskedLM and a data_collator.",
+            "label_names to classify, or task=LanguageModel(masked=True) to learn masked words.",
             "label_names",
         )
     auto = getattr(transformers, f"AutoModelFor{kind}")
