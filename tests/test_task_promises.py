@@ -12,7 +12,17 @@ from datasets import load_dataset
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
 from that_nlp_library.core.read import cutting
-from that_nlp_library.tasks import Answers, Chat, Completion, Seq2Seq, Spans, Texts, TokenTags
+from that_nlp_library.tasks import (
+    Answers,
+    Chat,
+    Completion,
+    LanguageModel,
+    Preference,
+    Seq2Seq,
+    Spans,
+    Texts,
+    TokenTags,
+)
 from that_nlp_library.text_augmentation import keyboard_typos
 
 BERT, T5, SMOL = "google-bert/bert-base-uncased", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +36,9 @@ CASES = {
     "chat": (Chat(), "Chat", SMOL, {"max_length": 200}, "CausalLM"),
     "packed chat": (Chat(), "Chat", SMOL, {"max_length": 200, "pack": "whole"}, "CausalLM"),
     "completion": (Completion("text", "question"), "Completion:prompt=text,completion=question", SMOL, {}, "CausalLM"),
+    "preference": (Preference("text"), "Preference:prompt=text", SMOL, {"max_length": 200}, None),
+    "language model": (LanguageModel(), "LanguageModel", SMOL, {"max_length": 32, "pack": True}, "CausalLM"),
+    "masked words": (LanguageModel(masked=0.3), "LanguageModel:masked=0.3", BERT, WINDOWS, "MaskedLM"),
     "texts": (Texts("text", "question"), "Texts:columns=[text,question]", BERT, {}, None),
 }
 each_task = pytest.mark.parametrize("case", CASES)
@@ -44,6 +57,8 @@ def example(number):
         "tags": ["O"] * len(before.split()) + ["B-LOC", "I-LOC"][: len(words)] + ["O", "O"],
         "spans": [[len(before), len(before + name), "LOC"]],
         "question": "From where?",
+        "chosen": {"from": "gpt", "value": name},
+        "rejected": {"from": "gpt", "value": "Nowhere"},
         "answers": {"text": [name], "answer_start": [len(before)]},
         "messages": [{"role": "user", "content": text}, {"role": "assistant", "content": name}],
     }

@@ -18,7 +18,7 @@ from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDa
 from ..base.errors import InputError
 from ..base.ragged import Ragged, offsets_of, side_by_side
 from ..base.spool import as_dataset, spool
-from ..base.tables import BLOCK_ROWS, strings_of
+from ..base.tables import BLOCK_ROWS
 from ..plan.plan import Plan
 from ..tasks.chat import TEMPLATE_ARGS
 from ..tasks.chat_mask import as_given_to_template
@@ -26,6 +26,10 @@ from ..tasks.finished import IGNORED
 from ..tasks.messages import Conversation
 
 # %% ../../../nbs/core/adapters/for_trl.ipynb #a8c22275
+_PAIR_IDS = ["prompt_ids", "chosen_ids", "rejected_ids"]
+_SEQUENCES = {"input_ids", "attention_mask", "position_ids", "labels", *_PAIR_IDS}
+
+
 def _as_table(**columns: Ragged) -> pa.Table:
     return pa.table({name: rows.to_arrow(pa.int32()) for name, rows in columns.items()})
 
@@ -55,57 +59,55 @@ def _for_reward(table: pa.Table) -> pa.Table:
     sides = "chosen_ids", "rejected_ids"
     return _as_table(**{name: side_by_side([prompt, Ragged.from_arrow(table[name])]) for name in sides})
 
-# %% ../../../nbs/core/adapters/for_trl.ipynb #23be6620
+# %% ../../../nbs/core/adapters/for_trl.ipynb #7a4e2a1e
 _PARTS = "prompt", "chosen", "rejected"
 _TEXTS = Features(dict.fromkeys(_PARTS, Value("string")))
 _CHATS = Features(dict.fromkeys(_PARTS, List(Json())) | {"tools": Value("string"), TEMPLATE_ARGS: Json()})
 
 
-def _parsed(column: pa.ChunkedArray) -> list[Any]:
-    return [cell and json.loads(cell) for cell in strings_of(column.cast(pa.string()))]
-
-
-def _for_dpo(plan: Plan, features: Features, table: pa.Table) -> pa.Table:
+def _for_dpo(plan: Plan, features: Features, rows: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
     reads = plan.task.reads
-    parts = [_parsed(table[name]) for name in (reads.inputs[0], *reads.labels)]
-    if any(isinstance(prompt, str) != (features is _TEXTS) for prompt in parts[0]):
+    parts = [rows[name] for name in (reads.inputs[0], *reads.labels)]
+    if any(isinstance(prompt, str) != (features == _TEXTS) for prompt in parts[0]):
         raise InputError(
             "Some pairs are plain texts and others are messages, but DPOTrainer takes only one kind. Declare "
             "Preference(chat=True).",
             "chat",
         )
-    if features is _TEXTS:
-        return pa.table(dict(zip(_PARTS, parts, strict=True)), features.arrow_schema)
+    if features == _TEXTS:
+        return dict(zip(_PARTS, parts, strict=True))
     needs = plan.task.model_needs(plan.tokenizing)
     declared = json.loads(needs.template_args or "{}")
-    columns: dict[str, list[Any]] = {name: [] for name in (*_PARTS, TEMPLATE_ARGS)}
-    for *row, tools, own in zip(*parts, _parsed(table["tools"]), _parsed(table[TEMPLATE_ARGS]), strict=True):
-        whole = Conversation([message for part in row for message in part or ()], tools, declared | (own or {}))
-        messages, _, arguments = as_given_to_template(plan.tokenizing, needs.chat_template, whole)
-        spelled = map(json.dumps, messages)
+    columns: dict[str, list[Any]] = {name: [] for name in features} | {"tools": rows["tools"]}
+    for *row, tools, own in zip(*parts, rows["tools"], rows[TEMPLATE_ARGS], strict=True):
+        messages = [message for part in row for message in part or ()]
+        whole = Conversation(messages, json.loads(tools or "null"), declared | json.loads(own or "{}"))
+        given = as_given_to_template(plan.tokenizing, needs.chat_template, whole)
+        remaining = iter(given.messages)
         for name, part in zip(_PARTS, row, strict=True):
-            columns[name].append([next(spelled) for _ in part or ()])
-        columns[TEMPLATE_ARGS].append(json.dumps(arguments))
-    return pa.table({**columns, "tools": table["tools"]}).select(list(features)).cast(features.arrow_schema)
+            columns[name].append([next(remaining) for _ in part or ()])
+        columns[TEMPLATE_ARGS].append(given.template_args)
+    return columns
 
 # %% ../../../nbs/core/adapters/for_trl.ipynb #751f2051
-def _converter(plan: Plan, trainer: str, split: Any) -> tuple[Callable[[pa.Table], pa.Table], Features]:
-    "What converts a table of `split`, and the features of the result."
+def _converted(plan: Plan, trainer: str, split: Any) -> Dataset | IterableDataset:
+    convert: Callable[[Any], Any]
     if trainer == "dpo":
         is_plain = isinstance(next(iter(split), {}).get(plan.task.reads.inputs[0]), str)
         features = _TEXTS if is_plain else _CHATS
-        return partial(_for_dpo, plan, features), features
-    convert = _for_sft if trainer == "sft" else _for_reward
-    return convert, Features.from_arrow_schema(convert(split.features.arrow_schema.empty_table()).schema)
-
-
-def _converted(plan: Plan, trainer: str, split: Any) -> Dataset | IterableDataset:
-    convert, features = _converter(plan, trainer, split)
-    tables = split.with_format("arrow")
-    if isinstance(split, Dataset):
-        return as_dataset(spool(map(convert, tables.iter(BLOCK_ROWS)), features.arrow_schema))
-    unused = [name for name in split.column_names if name not in features]
-    return tables.map(convert, batched=True, features=features, remove_columns=unused).with_format(None)
+        convert = partial(_for_dpo, plan, features)
+        split = split.remove_columns(_PAIR_IDS)
+    else:
+        convert = _for_sft if trainer == "sft" else _for_reward
+        split = split.select_columns([name for name in split.column_names if name in _SEQUENCES]).with_format("arrow")
+        features = Features.from_arrow_schema(convert(split.features.arrow_schema.empty_table()).schema)
+    if isinstance(split, IterableDataset):
+        unused = [name for name in split.column_names if name not in features]
+        return split.map(convert, batched=True, features=features, remove_columns=unused).with_format(None)
+    tables = map(convert, split.iter(BLOCK_ROWS))
+    if trainer == "dpo":
+        tables = (Dataset.from_dict(columns, features).data.table for columns in tables)
+    return as_dataset(spool(tables, features.arrow_schema))
 
 
 def to_trl(plan: Plan, splits: Mapping[str, Any] | None, trainer: str) -> DatasetDict | IterableDatasetDict:

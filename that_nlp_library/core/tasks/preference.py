@@ -26,6 +26,7 @@ from .chat import LAYOUTS, TEMPLATE_ARGS, TEXT_CELLS, ChatCells, chat_cells, che
 from .chat_spelling import chat_tokens, has_stand_in
 from .completion import is_messages, texts_or_messages
 from .finished import BatchFormat, Finished, Shown, taken, with_example
+from .gold import Gold
 from .messages import BadConversation, Message, with_system
 from .model_needs import ModelNeeds
 from .preference_ids import PairIds, cut_pairs, pair_format
@@ -281,6 +282,9 @@ class Preference(_Pairs):
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         form = super().batch_format(encoder, columns)
         return pair_format(encoder, form.fills["input_ids"] or 0) if "prompt_ids" in columns else form
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        return [Gold(self.chosen, "preference")]
 
     def explain(self, row: Mapping[str, Any]) -> Shown:
         if "prompt_ids" not in row:
