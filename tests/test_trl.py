@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from tiny_training import TEMPLATE, columns, write_checkpoints
+from tiny_training import TEMPLATE, arguments, columns, write_checkpoints
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.errors import InputError
 from that_nlp_library.tasks import Chat, LanguageModel, Preference
-from that_nlp_library.training import model_for
+from that_nlp_library.training import TextTrainer, model_for
 
 trl = pytest.importorskip("trl", minversion="1.20")
 pytest.importorskip("transformers", minversion="5.27")
@@ -159,6 +159,13 @@ def test_to_trl_refuses_rows_that_the_trainer_cannot_learn_from(folder, tokenize
         prepared(ROWS, LanguageModel(masked=True), str(folder / "tokenizer")).to_trl("sft")
     with pytest.raises(InputError, match="process_and_tokenize"):
         TextDataController({"train": ROWS}, task=Chat()).to_trl("sft")
+
+
+def test_text_trainer_sends_pairs_to_trl(folder, tokenizer):
+    tdc = prepared(CHATS, Preference(), tokenizer)
+    trainer = TextTrainer(model_for(tdc, folder / "llama"), arguments(folder / "out"), controller=tdc)
+    with pytest.raises(InputError, match="to TRL's DPOTrainer"):
+        trainer.train()
 
 
 def test_real_pairs_have_the_ids_of_dpo(real_data, folder, load_tokenizer):

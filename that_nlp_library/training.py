@@ -15,7 +15,7 @@ import transformers
 from .core.base.arguments import listed
 from .core.base.errors import InputError
 from .core.training.arguments import check_arguments, check_version
-from .core.training.fitting import CheckOnDevice, fit_model, served_tokenizer
+from .core.training.fitting import CheckOnDevice, RefuseWithoutLoss, fit_model, served_tokenizer
 from .core.training.generating import Generating, check_generation
 from .core.training.model_loading import embed_added_tokens, load_model
 from .core.training.on_loaders import OnLoaders
@@ -81,6 +81,9 @@ class TextTrainer(Weighting, Saving, OnLoaders, Generating):
         self._check_model()
 
     def _check_model(self) -> None:
+        has_own_loss = self.compute_loss_func is not None or type(self).compute_loss is not TextTrainer.compute_loss
+        if self._goal.needs.trained_by and not has_own_loss:
+            self.add_callback(RefuseWithoutLoss(self._goal.needs.trained_by))
         if self._goal.packs == "whole" and self.args.n_gpu > 1:
             raise InputError("DataParallel cannot split a batch of packs. Start one process for each GPU, by torchrun.")
         if self._goal.packs == "whole" and not self.place_model_on_device:  # the check runs the model

@@ -96,7 +96,6 @@ def _converted(plan: Plan, trainer: str, split: Any) -> Dataset | IterableDatase
         is_plain = isinstance(next(iter(split), {}).get(plan.task.reads.inputs[0]), str)
         features = _TEXTS if is_plain else _CHATS
         convert = partial(_for_dpo, plan, features)
-        split = split.remove_columns(_PAIR_IDS)
     else:
         convert = _for_sft if trainer == "sft" else _for_reward
         split = split.select_columns([name for name in split.column_names if name in _SEQUENCES]).with_format("arrow")
@@ -104,9 +103,11 @@ def _converted(plan: Plan, trainer: str, split: Any) -> Dataset | IterableDatase
     if isinstance(split, IterableDataset):
         unused = [name for name in split.column_names if name not in features]
         return split.map(convert, batched=True, features=features, remove_columns=unused).with_format(None)
-    tables = map(convert, split.iter(BLOCK_ROWS))
     if trainer == "dpo":
-        tables = (Dataset.from_dict(columns, features).data.table for columns in tables)
+        blocks = split.remove_columns(_PAIR_IDS).iter(BLOCK_ROWS)
+        tables = (Dataset.from_dict(convert(rows), features).data.table for rows in blocks)
+    else:
+        tables = (convert(table) for table in split.iter(BLOCK_ROWS))
     return as_dataset(spool(tables, features.arrow_schema))
 
 

@@ -254,6 +254,17 @@ class _WithNewRows(_Declared):
 
     _test_sets: TestSets | None = None
 
+    def to_trl(
+        self,
+        trainer: str,  # "sft", "dpo" or "reward"
+    ) -> Any:
+        "The finished splits as TRL's trainer of that name takes them: a `DatasetDict`, or a dict of streams."
+        from that_nlp_library.core.adapters.for_trl import to_trl
+
+        if self._rows.is_unprocessed:
+            raise InputError("There are no rows for TRL yet. Call process_and_tokenize(tokenizer) first.")
+        return to_trl(self._plan, self.main_ddict, trainer)
+
     def prepare_test_dataset(
         self,
         inp: Any,  # a Dataset, IterableDataset, DataFrame, dict of columns, path or list of paths

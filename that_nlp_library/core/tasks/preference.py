@@ -284,7 +284,7 @@ class Preference(_Pairs):
         return pair_format(encoder, form.fills["input_ids"] or 0) if "prompt_ids" in columns else form
 
     def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
-        return [Gold(self.chosen, "preference")]
+        return [Gold(self.chosen, "preference" if ANSWERED in selected.column_names else "text")]
 
     def explain(self, row: Mapping[str, Any]) -> Shown:
         if "prompt_ids" not in row:

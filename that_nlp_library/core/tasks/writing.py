@@ -10,7 +10,7 @@ __all__ = ['STORED', 'ANSWERED', 'to_json', 'PARTLY_CUT', 'NOTHING_TRAINED', 'NO
 # %% ../../../nbs/core/tasks/writing.ipynb #6c1509a3
 import json
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -37,6 +37,7 @@ from that_nlp_library.core.tasks.finished import (
     token_features,
     with_example,
 )
+from .gold import Gold
 from that_nlp_library.core.tasks.messages import (
     BadConversation,
     Conversation,
@@ -98,6 +99,14 @@ class Example(NamedTuple):
             first = max([first, *(at for at, message in enumerate(self.messages) if message["role"] == "assistant")])
         return [at for at, m in enumerate(self.messages) if at >= first and is_answer(m) and m.get("weight") != 0]
 
+    def asked(self) -> tuple["Example", str]:
+        "The prompt of the completion, or of a chat's last answer, and the text of that answer."
+        answers = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
+        at = self.trained_from or max(answers, default=0)
+        if not 0 < at < len(self.messages):
+            return self, ""
+        return self._replace(messages=self.messages[:at], spelled=None), self.messages[at]["content"].strip()
+
     def each_turn(self) -> list["Example"]:
         "One example for each trained message, with the conversation up to it."
         return [
@@ -106,10 +115,31 @@ class Example(NamedTuple):
         ]
 
 # %% ../../../nbs/core/tasks/writing.ipynb #82e92911
+def _selected_columns(examples: list[Example], compared: Callable[[Example], tuple[str, str]]) -> dict[str, pa.Array]:
+    "How the selected rows keep `examples`."
+    texts = list(map(compared, examples))
+    return {
+        STORED: pa.array([example.stored() for example in examples], pa.string()),
+        _WHOLE: pa.array([whole for whole, _ in texts], pa.string()),
+        _ASKED: pa.array([asked for _, asked in texts], pa.string()),
+    }
+
+
+def _with_examples(
+    table: pa.Table, examples: list[Example], compared: Callable[[Example], tuple[str, str]]
+) -> pa.Table:
+    "Selected rows with other examples in place of their own."
+    for name, column in _selected_columns(examples, compared).items():
+        if name in table.column_names:
+            table = table.set_column(table.column_names.index(name), name, column)
+    return table
+
+
 class TurnBatch(TextBatch):
     "The user's turns of some conversations."
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, compared: Callable[[Example], tuple[str, str]]) -> None:
+        self._compared = compared
         self.examples = list(map(Example.from_stored, strings_of(table[STORED])))
         turns = [
             (row, message)
@@ -131,6 +161,9 @@ class TurnBatch(TextBatch):
         self.examples = [example._replace(spelled=None) for example in self.examples]
         for message, text in zip(self.turns, columns[0], strict=True):
             message["content"] = text
+
+    def as_selected(self) -> pa.Table:
+        return _with_examples(self.table, self.examples, self._compared)
 
 # %% ../../../nbs/core/tasks/writing.ipynb #a02f8e36
 def _joined(example: Example, eos: str | None) -> Rendered:
@@ -289,10 +322,8 @@ class _Examples(Task):
 
     def screen(self, rows: Candidates) -> None:
         examples = self._examples(rows)
-        compared = list(map(self._compared, examples))
-        rows.put(STORED, pa.array([example.stored() for example in examples], pa.string()))
-        rows.put(_WHOLE, pa.array([whole for whole, _ in compared], pa.string()))
-        rows.put(_ASKED, pa.array([asked for _, asked in compared], pa.string()))
+        for name, column in _selected_columns(examples, self._compared).items():
+            rows.put(name, column)
         if rows.split == "test":
             rows.put(ANSWERED, np.array([e.messages[-1]["role"] == "assistant" for e in examples], bool))
             return
@@ -311,7 +342,19 @@ class _Examples(Task):
         return [selected[_ASKED]]
 
     def begin(self, selected: pa.Table) -> TextBatch:
-        return TurnBatch(selected)
+        return TurnBatch(selected, self._compared)
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        name = (self.reads.labels or self.reads.inputs)[0]
+        if ANSWERED not in selected.column_names:
+            return [Gold(name, "text")]
+        examples = list(map(Example.from_stored, strings_of(selected[STORED])))
+        references: list[list[str] | None] = [None] * len(examples)
+        for row in np.flatnonzero(selected[ANSWERED].to_numpy()):
+            examples[row], answer = examples[row].asked()
+            references[row] = [answer] if answer else None
+        prompts = _with_examples(selected.drop_columns([ANSWERED]), examples, self._compared)
+        return [Gold(name, "tokens"), Gold(name, "text", references, prompts=prompts)]
 
 # %% ../../../nbs/core/tasks/writing.ipynb #03844db6
 def _check_reasoning(examples: list[Example], rendered: list[Rendered], train_on: str) -> None:
