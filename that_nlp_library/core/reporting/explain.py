@@ -24,8 +24,8 @@ from ..read.read_options import ReadOptions
 from .extracts import text_names
 from .highlight import highlight_edits
 from that_nlp_library.core.reporting.page import (
-    Block,
     Page,
+    PageBlock,
     as_html,
     counted,
     heading,
@@ -53,17 +53,17 @@ class Explanation(Page):
         default_factory=dict
     )  # the tokens and ids of a target, or of further texts
 
-    def _step_blocks(self) -> Iterator[Block]:
+    def _step_blocks(self) -> Iterator[PageBlock]:
         before = None
         for step, *texts in self.steps.to_numpy().tolist():
             if texts == before:
-                yield quote(f"{step} (no change)", Block("", ""))
+                yield quote(f"{step} (no change)", PageBlock("", ""))
             else:
                 old, new = (list(map(visible, side)) for side in (before or texts, texts))
-                yield quote(step, Block("<br>".join(map(highlight_edits, old, new)), "\n".join(new)))
+                yield quote(step, PageBlock("<br>".join(map(highlight_edits, old, new)), "\n".join(new)))
             before = texts
 
-    def _token_block(self, caption: str, tokens: list[tuple[str, int]], labels: Sequence[str | None] = ()) -> Block:
+    def _token_block(self, caption: str, tokens: list[tuple[str, int]], labels: Sequence[str | None] = ()) -> PageBlock:
         chips, words = "", []
         for (token, index), label in zip_longest(tokens, labels):
             kind = "tnl-token" + " tnl-unknown" * (index == self.unknown_id) + " tnl-trained" * (label is not None)
@@ -71,9 +71,9 @@ class Explanation(Page):
             chips += f'<span class="{kind}">{as_html(token)}<small>{index}</small>{below}</span>'
             words.append(token if label is None else f"[{token}]" if label == "trained" else f"[{token} {label}]")
         caption += "; the marked ones have a loss" * bool(labels)
-        return quote(caption, Block(chips, f"{plain(' '.join(words)).text}\n{[index for _, index in tokens]}"))
+        return quote(caption, PageBlock(chips, f"{plain(' '.join(words)).text}\n{[index for _, index in tokens]}"))
 
-    def _blocks(self) -> list[Block]:
+    def _blocks(self) -> list[PageBlock]:
         blocks = [heading(self.title, 3), *map(paragraph, self.notes), *self._step_blocks()]
         if self.length is not None:
             caption = counted(self.length, "token") + (f", of which truncation cuts {self.cut:,}" if self.cut else "")

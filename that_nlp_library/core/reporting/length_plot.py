@@ -11,13 +11,13 @@ from base64 import b64encode
 import numpy as np
 import pandas as pd
 
-from .page import Block
+from .page import PageBlock
 
 # %% ../../../nbs/core/reporting/length_plot.ipynb #a3120992
 _COLOURS = {"train": "#3b82f6", "validation": "#ea8a0c", "test": "#16a34a"}
 
 
-def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> Block:
+def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> PageBlock:
     "The share of each split's rows by length. `enough` keeps 99% whole, and `limit` is where texts are cut."
     longest = int(lengths["tokens"].max())
     end = min(longest, int(1.5 * enough) + 1)
@@ -51,4 +51,4 @@ def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> Block:
         f'<path d="M45 30V160H405" stroke="#333" fill="none"/><text x="210" y="17">{keys}</text></svg>'
     )
     source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
-    return Block(f'<img alt="Histogram of token lengths; 99% have at most {enough:,}" src="{source}">', "")
+    return PageBlock(f'<img alt="Histogram of token lengths; 99% have at most {enough:,}" src="{source}">', "")

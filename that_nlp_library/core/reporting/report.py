@@ -19,8 +19,8 @@ from . import findings
 from .highlight import highlight_edits
 from .length_plot import length_plot
 from that_nlp_library.core.reporting.page import (
-    Block,
     Page,
+    PageBlock,
     bullets,
     counted,
     document,
@@ -50,7 +50,7 @@ from that_nlp_library.core.reporting.report_tables import (
 _EXAMPLES, _CLASSES, _QUOTED = 5, 40, 600
 
 
-def _step_section(steps: pd.DataFrame, examples: pd.DataFrame) -> Iterator[Block]:
+def _step_section(steps: pd.DataFrame, examples: pd.DataFrame) -> Iterator[PageBlock]:
     yield heading("Steps")
     yield paragraph("Seconds are added up over all workers, in the run that made these rows.")
     for split, part in steps.groupby("split", sort=False):
@@ -63,7 +63,7 @@ def _step_section(steps: pd.DataFrame, examples: pd.DataFrame) -> Iterator[Block
         yield from (quote(reason, plain(text or "(empty)")) for reason, text in examples.to_numpy().tolist())
 
 
-def _label_section(classes: pd.DataFrame, targets: pd.DataFrame) -> Iterator[Block]:
+def _label_section(classes: pd.DataFrame, targets: pd.DataFrame) -> Iterator[PageBlock]:
     if len(classes) or len(targets):
         yield heading("Labels")
     for label, part in classes.groupby("label", sort=False):
@@ -78,7 +78,7 @@ def _label_section(classes: pd.DataFrame, targets: pd.DataFrame) -> Iterator[Blo
         yield table(part.drop(columns="label"))
 
 
-def _count_section(counts: pd.DataFrame, windows: pd.DataFrame) -> Iterator[Block]:
+def _count_section(counts: pd.DataFrame, windows: pd.DataFrame) -> Iterator[PageBlock]:
     if len(counts):
         yield heading("Counted on the way")
         yield table(counts[["what", "split", "count", "share"]].dropna(axis=1, how="all"))
@@ -88,7 +88,7 @@ def _count_section(counts: pd.DataFrame, windows: pd.DataFrame) -> Iterator[Bloc
         yield table(shown.pivot_table("rows", "windows", "split", "sum", 0).reset_index())
 
 
-def _token_section(tokens: pd.DataFrame, lengths: pd.DataFrame, limit: int | None) -> Iterator[Block]:
+def _token_section(tokens: pd.DataFrame, lengths: pd.DataFrame, limit: int | None) -> Iterator[PageBlock]:
     yield heading("Tokens")
     if tokens.empty:
         yield paragraph("There are no tokens to count. They come with process_and_tokenize(tokenizer).")
@@ -111,16 +111,16 @@ def _where(rows: dict[str, list[int]]) -> str:
     )
 
 
-def _quoted(row: dict[str, Any]) -> Block:
+def _quoted(row: dict[str, Any]) -> PageBlock:
     texts = [plain(shortened(row[name], _QUOTED)) for name in row if name.startswith("text")]
-    return Block("<br>".join(text.html for text in texts), "\n".join(text.text for text in texts))
+    return PageBlock("<br>".join(text.html for text in texts), "\n".join(text.text for text in texts))
 
 
-def _repeat(row: dict[str, Any]) -> Block:
+def _repeat(row: dict[str, Any]) -> PageBlock:
     return quote(f"{row['copies']:,} times · {_where(row['rows'])}", _quoted(row))
 
 
-def _conflict(row: dict[str, Any]) -> Block:
+def _conflict(row: dict[str, Any]) -> PageBlock:
     def name(value: Any) -> str:
         return f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
 
@@ -128,15 +128,15 @@ def _conflict(row: dict[str, Any]) -> Block:
     return quote(f"{row['label']}: {counts} · {_where(row['rows'])}", _quoted(row))
 
 
-def _near_copy(row: dict[str, Any]) -> Block:
+def _near_copy(row: dict[str, Any]) -> PageBlock:
     old, new = (visible(shortened(row[name], _QUOTED)) for name in ("validation_text", "train_text"))
     caption = f"{row['similarity']:.0%} alike · validation row {row['validation_row']} → train row {row['train_row']}"
-    return quote(caption, Block(highlight_edits(old, new), f"{old}\n{new}"))
+    return quote(caption, PageBlock(highlight_edits(old, new), f"{old}\n{new}"))
 
 
 def _examples(
-    title: str, found: pd.DataFrame, show: Callable[[dict[str, Any]], Block], total: int = 0
-) -> Iterator[Block]:
+    title: str, found: pd.DataFrame, show: Callable[[dict[str, Any]], PageBlock], total: int = 0
+) -> Iterator[PageBlock]:
     yield heading(f"{title}: {total:,}" if (total := total or len(found)) else f"{title}: none", 3)
     yield from map(show, found.head(_EXAMPLES).to_dict("records"))
     if total > _EXAMPLES:
@@ -166,7 +166,7 @@ class Report(Page):
     dropped_examples: pd.DataFrame = field(default_factory=pd.DataFrame)
     repeat_counts: dict[str, int] = field(default_factory=dict)  # texts, rows, conflicts and texts across splits
 
-    def _lay_out(self) -> Iterator[Block]:
+    def _lay_out(self) -> Iterator[PageBlock]:
         yield heading(self.title, 1)
         yield paragraph(" ".join(self.notes))
         sizes = {f"{split} rows": count for split, count in self.rows.items()}
@@ -188,10 +188,10 @@ class Report(Page):
             yield from _examples("Near copies across train and validation", self.near_copies, _near_copy)
 
     @cached_property
-    def _laid_out(self) -> list[Block]:
+    def _laid_out(self) -> list[PageBlock]:
         return list(self._lay_out())
 
-    def _blocks(self) -> list[Block]:
+    def _blocks(self) -> list[PageBlock]:
         return self._laid_out
 
     def save(

@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer
 
 from ..base.errors import InputError
+from ..batches.kept_columns import signature_of
 from ..tasks.finished import IGNORED
-from .kept_columns import signature_of
 from .targets import Goal
 
 # %% ../../../nbs/core/training/generating.ipynb #a451b942

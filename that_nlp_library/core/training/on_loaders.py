@@ -16,10 +16,10 @@ from transformers import Trainer
 
 from ..adapters.for_accelerate import processes_per_replica
 from ..base.errors import InputError
+from ..batches.kept_columns import signature_of, with_tensors
 from ..batches.loader import TextDataLoader
 from .arguments import EPOCHS_PER_SEED, first_epoch, train_options, worker_options
 from .checkpoints import read_loader_state
-from .kept_columns import signature_of, with_tensors
 from .targets import Goal
 
 # %% ../../../nbs/core/training/on_loaders.ipynb #6aa2356f
