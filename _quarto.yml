@@ -1,7 +1,7 @@
 project:
   type: website
   # The notebooks of core/ and bench/ are read in the source; inside/ has one page for each package.
-  render: [index.ipynb, benchmarks.ipynb, api/, guide/, tutorials/, inside/]
+  render: [index.ipynb, benchmarks.ipynb, changelog.md, api/, guide/, tutorials/, inside/]
 
 format:
   html:
@@ -52,6 +52,7 @@ website:
           - guide/augmentation_experiment.ipynb
           - benchmarks.ipynb
           - guide/limits.ipynb
+          - changelog.md
       - section: API reference
         contents:
           - api/text_main.ipynb

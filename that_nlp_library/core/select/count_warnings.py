@@ -50,8 +50,9 @@ def count_warnings(task: Task, tally: Tally) -> dict[str, ThatNlpWarning]:
             counts[rows.reason] += rows.rows_in - rows.rows_out
     if counts:
         details = " and ".join(f"{count} with {reason}" for reason, count in counts.items())
+        total = "1 row" if counts.total() == 1 else f"{counts.total()} rows"
         found["dropped"] = DataWarning(
-            f"Dropped {sum(counts.values())} rows: {details}. A filter in filter_dict drops them without this warning."
+            f"Dropped {total}: {details}. A filter in filter_dict drops them without this warning."
         )
     for what, count in (tally.noted() | tally.dropped()).items():
         if ENGINE_FAILED in what:
