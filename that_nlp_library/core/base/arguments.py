@@ -21,9 +21,10 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 
 def is_collection(value: Any) -> bool:
+    "Whether `value` is several values. A string or a function is one."
     return isinstance(value, Iterable) and not isinstance(value, str) and not callable(value)
 
-# %% ../../../nbs/core/base/arguments.ipynb #e44b1abc
+# %% ../../../nbs/core/base/arguments.ipynb #91ab8f11
 def share_or_count(name: str, value: Any) -> int | float | None:
     "A share between 0 and 1 as a float, a number of rows as an int."
     if value is None:
@@ -36,6 +37,7 @@ def share_or_count(name: str, value: Any) -> int | float | None:
 
 
 def positive(name: str, value: Any) -> int:
+    "`value`, if it is a whole number from 1 up."
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise InputError(f"{name} must be a whole number from 1 up, not {value!r}.", name)
     return int(value)

@@ -64,22 +64,29 @@ def pickled_failure(error: BaseException) -> bytes:
     trace = "".join(traceback.format_exception(error.__cause__ or error))
     return cloudpickle.dumps((False, (portable(error), portable(error.__cause__), trace)))
 
+# %% ../../../nbs/core/base/pool.ipynb #964985fe
+_M_TRIM_THRESHOLD = -1  # options of glibc's `mallopt`
+_M_MMAP_THRESHOLD = -3
+
 
 def _keep_freed_memory() -> None:
-    "Or glibc hands each batch's arrays back to the system, and the next batch must fault them in again."
+    "Stop glibc from handing each batch's arrays back to the system, where the next batch must fault them in again."
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
-def _serve(pipe: Any, job: Callable[[Any], Any] | None, notes_files: bool) -> None:
+def _set_up_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     settle_in_child()
     _keep_freed_memory()
     gc.freeze()  # a collection would copy every page shared with the parent
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)
+
+# %% ../../../nbs/core/base/pool.ipynb #13379631
+def _serve(pipe: Any, job: Callable[[Any], Any] | None, notes_files: bool) -> None:
+    _set_up_worker()
     tasks: SimpleQueue[bytes] = SimpleQueue()
     results: SimpleQueue[bytes] = SimpleQueue()
     parent: Any = multiprocessing.parent_process()
@@ -113,9 +120,10 @@ class WorkerDied(RuntimeError):
 
 
 def start_method() -> str:
+    "How new processes start. Asking does not fix the choice, as `multiprocessing`'s own default would."
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
-
+# %% ../../../nbs/core/base/pool.ipynb #05b77ba6
 class Pool:
     "Worker processes that run one job on tasks, and give the results in order."
 
@@ -129,6 +137,7 @@ class Pool:
         self.owner = os.getpid()
 
     def start(self, job: Callable[[Any], Any], size: int) -> None:
+        "Start `size` workers for `job`."
         context: Any = multiprocessing.get_context(start_method())
         shipped = None if self.forks else cloudpickle.dumps(job)
         for _ in range(size):
@@ -139,8 +148,9 @@ class Pool:
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
-        for pipe in self.pipes if shipped else ():
-            self._send(pipe, shipped)
+        if shipped:
+            for pipe in self.pipes:
+                self._send(pipe, shipped)
 
     def _died(self) -> WorkerDied:
         ended = wait([process.sentinel for process in self.processes], timeout=5)
@@ -156,7 +166,7 @@ class Pool:
             "memory: lower num_proc or batch_size. If one of your functions crashed it, num_proc=1 shows where."
         )
 
-    def _send(self, pipe: Any, message: bytes | None) -> None:
+    def _send(self, pipe: Any, message: bytes) -> None:
         try:
             pipe.send_bytes(message)
         except OSError:
@@ -179,6 +189,7 @@ class Pool:
         raise error from cause
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        "The result of each task. The workers take them in turn."
         waiting: deque[Any] = deque()
         for number, task in enumerate(tasks):
             waiting.append(self.pipes[number % len(self.pipes)])
@@ -189,6 +200,7 @@ class Pool:
             yield self._receive(waiting.popleft())
 
     def close(self) -> None:
+        "End the workers, whatever they are doing."
         if os.getpid() != self.owner:  # a forked copy of a half-read stream
             return
         for process in self.processes:

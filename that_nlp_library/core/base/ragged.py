@@ -23,7 +23,7 @@ def offsets_of(lengths: NDArray[Any]) -> NDArray[np.int64]:
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
-
+# %% ../../../nbs/core/base/ragged.ipynb #a08b5f0e
 @dataclass(frozen=True)
 class Ragged:
     "Row `i` is `values[offsets[i]:offsets[i + 1]]`, and `offsets` spans all of `values`."
@@ -78,12 +78,14 @@ class Ragged:
         return Ragged(self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets)
 
     def rows(self, start: int, stop: int) -> "Ragged":
+        "The rows from `start` up to `stop`, without a copy."
         offsets = self.offsets[start : stop + 1]
         return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def replaced(self, rows: NDArray[Any], others: "Ragged") -> "Ragged":
         "With the rows of `others` in place of `rows`."
-        count, others = len(self.lengths), others.with_values(others.values.astype(self.values.dtype, copy=False))
+        count = len(self.lengths)
+        others = others.with_values(others.values.astype(self.values.dtype, copy=False))
         order = np.arange(count)
         order[rows] = count + np.arange(len(rows))
         return Ragged.from_bytes(pa.concat_arrays([self.to_bytes(), others.to_bytes()]).take(order), self.values.dtype)

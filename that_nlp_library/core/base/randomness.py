@@ -21,7 +21,10 @@ Keys = NDArray[np.uint64]
 def derive(keys: Keys, *salts: int | NDArray[Any]) -> Keys:
     "New keys that look unrelated to `keys` and to those of any other salt. A salt is one number, or one for each key."
     for salt in salts:
-        salt = np.array([salt % 2**64], np.uint64) if isinstance(salt, int) else np.atleast_1d(salt).astype(np.uint64)
+        if isinstance(salt, int):
+            salt = np.array([salt % 2**64], np.uint64)
+        else:
+            salt = np.atleast_1d(salt).astype(np.uint64)
         keys = keys + (salt + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
         keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -59,7 +62,8 @@ def global_state() -> tuple[Any, ...]:
 @contextmanager
 def globals_restored() -> Iterator[None]:
     "Leave both global generators as they were found."
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         yield
     finally:

@@ -34,21 +34,24 @@ class RowNames:
             return self.parts[row // PART_ROWS].locate(row % PART_ROWS)
         if len(self.files) == 1:
             return self.files[0], row
-        found = ((self.files[file], row - first) for file, (first, end) in self.extents.items() if first <= row < end)
-        return next(found, (None, row))
+        for file, (first, end) in self.extents.items():
+            if first <= row < end:
+                return self.files[file], row - first
+        return None, row
 
     def describe(self, row: int) -> str:
         "A row, for a message."
         if self.parts:
             return self.parts[row // PART_ROWS].describe(row % PART_ROWS)
         file, number = self.locate(row)
-        return f"row {number} of {self.name if file is None or len(self.files) == 1 else os.path.basename(file)}"
+        if file is None or len(self.files) == 1:
+            return f"row {number} of {self.name}"
+        return f"row {number} of {os.path.basename(file)}"
 
     def with_files_of(self, other: "RowNames") -> "RowNames":
         "These rows under the names of `other`, whose files have the same content."
-        return RowNames(
-            other.name, other.files, self.extents, list(map(RowNames.with_files_of, self.parts, other.parts))
-        )
+        parts = [part.with_files_of(theirs) for part, theirs in zip(self.parts, other.parts, strict=False)]
+        return RowNames(other.name, other.files, self.extents, parts)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "RowNames":
