@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from .arguments import positive
-from .pool import Pool, start_method
+from .pool import ProcessPool, start_method
 
 # %% ../../../nbs/core/base/workers.ipynb #f4ff0a7c
 def _quota(root: Path) -> float:
@@ -53,7 +53,7 @@ def ordered_map(
     "`job(task)` for each task, in order. `warm` runs before a fork. Closing the generator ends the workers."
     tasks = iter(tasks)
     size = num_proc or usable_cores()
-    pool = Pool()
+    pool = ProcessPool()
     if size == 1 or multiprocessing.current_process().daemon:
         yield from map(job, tasks)
         return

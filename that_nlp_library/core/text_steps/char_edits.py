@@ -16,7 +16,7 @@ from ..base.errors import InputError, InputTypeError
 from ..base.randomness import Keys
 from ..base.unicode import Codes, normalize, to_codes
 from ..base.user_functions import excerpt
-from .augmenter import Selection, below, count, rate, sample, share_of
+from .augmenter import WordSelection, below, count, rate, sample, share_of
 from .words import Indices, Mask, ranges
 
 # %% ../../../nbs/core/text_steps/char_edits.ipynb #b04372be
@@ -28,9 +28,10 @@ class CharRate:
     max_chars: int
 
     def __post_init__(self) -> None:
-        self.char_p, self.max_chars = rate("char_p", self.char_p), count("max_chars", self.max_chars)
+        self.char_p = rate("char_p", self.char_p)
+        self.max_chars = count("max_chars", self.max_chars)
 
-    def pick(self, selection: Selection, suits: Callable[[Indices], Mask], spare: int = 0) -> tuple[Indices, Keys]:
+    def pick(self, selection: WordSelection, suits: Callable[[Indices], Mask], spare: int = 0) -> tuple[Indices, Keys]:
         "The characters to edit out of those that suit, less `spare` in each word; and a key for each."
         words = selection.words
         sizes = words.ends - words.starts
@@ -39,7 +40,8 @@ class CharRate:
         characters = ranges(words.starts[picked], sizes)
         suitable = np.flatnonzero(suits(characters))
         bounds = np.searchsorted(suitable, np.append(0, sizes.cumsum()))
-        wanted = np.minimum(share_of(sizes, self.char_p), np.minimum(self.max_chars, bounds[1:] - bounds[:-1] - spare))
+        most = np.minimum(self.max_chars, bounds[1:] - bounds[:-1] - spare)
+        wanted = np.minimum(share_of(sizes, self.char_p), most)
         picks, keys = sample(bounds, wanted, keys)
         return characters[suitable[picks]], keys
 
@@ -49,25 +51,30 @@ class Substitutes:
 
     def __init__(self, table: Mapping[str, str]) -> None:
         size = max(map(ord, table), default=0) + 2  # every higher code point is clipped to the empty last entry
-        self.counts, self.firsts = np.zeros(size, np.intp), np.zeros(size, np.intp)
-        self.counts[[ord(char) for char in table]] = sizes = np.array([len(row) for row in table.values()], np.intp)
-        self.firsts[[ord(char) for char in table]] = sizes.cumsum() - sizes
+        replaced = [ord(char) for char in table]
+        sizes = np.array([len(row) for row in table.values()], np.intp)
+        self.counts = np.zeros(size, np.intp)
+        self.counts[replaced] = sizes
+        self.firsts = np.zeros(size, np.intp)  # where each character's substitutes start in `codes`
+        self.firsts[replaced] = sizes.cumsum() - sizes
         self.codes = to_codes("".join(table.values()))
 
     def has(self, codes: Codes) -> Mask:
+        "Which of `codes` have a substitute."
         return self.counts.take(codes, mode="clip") > 0
 
     def draw(self, codes: Codes, keys: Keys) -> Codes:
+        "A substitute for each of `codes`."
         return self.codes[self.firsts[codes] + below(keys, self.counts[codes])]
 
 
-def substitute(table: Substitutes, chars: CharRate, selection: Selection) -> list[str]:
+def substitute(table: Substitutes, chars: CharRate, selection: WordSelection) -> list[str]:
     "Replace characters from `table`."
     words = selection.words
     at, keys = chars.pick(selection, lambda characters: table.has(words.code_at(characters)))
     return words.edited(at, at + 1, table.draw(words.code_at(at), keys), 1)
 
-# %% ../../../nbs/core/text_steps/char_edits.ipynb #4c2cf136
+# %% ../../../nbs/core/text_steps/char_edits.ipynb #27b0f338
 QWERTY = ("1234567890", "qwertyuiop", "asdfghjkl", "zxcvbnm")
 
 
@@ -75,6 +82,15 @@ def _touching(rows: Sequence[str]) -> dict[str, str]:
     keys = {(y, x): key for y, row in enumerate(rows) for x, key in enumerate(normalize("NFC", row)) if key != " "}
     around = [(0, -1), (0, 1), (-1, 0), (-1, 1), (1, -1), (1, 0)]
     return {key: "".join(keys.get((y + dy, x + dx), "") for dy, dx in around) for (y, x), key in keys.items()}
+
+# %% ../../../nbs/core/text_steps/char_edits.ipynb #4c2cf136
+def _in_both_cases(table: dict[str, str]) -> dict[str, str]:
+    both = dict(table)
+    for key, near in table.items():
+        for recase in (str.upper, str.lower):
+            if len(recase(key)) == 1:  # ß has no capital of one character
+                both.setdefault(recase(key), "".join(recase(c) if len(recase(c)) == 1 else c for c in near))
+    return both
 
 
 def neighbours(layout: Any) -> dict[str, str]:
@@ -92,11 +108,7 @@ def neighbours(layout: Any) -> dict[str, str]:
         table[key] = "".join(sorted({char for char in near if char != key and not char.isspace()}))
     if not any(table.values()):
         raise InputError("layout has no key with a neighbour.")
-    for key, near in list(table.items()):
-        for recase in (str.upper, str.lower):
-            if len(recase(key)) == 1:
-                table.setdefault(recase(key), "".join(recase(c) if len(recase(c)) == 1 else c for c in near))
-    return table
+    return _in_both_cases(table)
 
 # %% ../../../nbs/core/text_steps/char_edits.ipynb #b1a699c0
 _LOOK_ALIKES = "0OoDQ 1lIi 2Zz 5Ss 8B 6Gb 9gq 7T 4A ceo ao nh nm nr uv vy tf ij EF PR UV CG MN Kk Xx Ww".split()
@@ -105,21 +117,23 @@ OCR_CONFUSIONS = {
     for char in "".join(_LOOK_ALIKES)
 }
 
-# %% ../../../nbs/core/text_steps/char_edits.ipynb #08074252
+# %% ../../../nbs/core/text_steps/char_edits.ipynb #6efc0e9b
 def apart(firsts: Indices) -> Mask:
     "Which of these pairs of neighbours to keep so that no two overlap: every other one of each run."
     turn = np.arange(len(firsts))
     opens_run = np.diff(firsts, prepend=-2) > 1
-    return (turn - np.maximum.accumulate(turn * opens_run)) % 2 == 0
+    run_start = np.maximum.accumulate(np.where(opens_run, turn, 0))
+    return (turn - run_start) % 2 == 0
 
-
-def swap(chars: CharRate, selection: Selection) -> list[str]:
+# %% ../../../nbs/core/text_steps/char_edits.ipynb #08074252
+def swap(chars: CharRate, selection: WordSelection) -> list[str]:
     "Exchange characters with their right-hand neighbours."
     words = selection.words
 
     def suits(at: Indices) -> Mask:
         left = words.code_at(at)
-        return words.is_letter[at] & words.is_letter[at + 1] & ((left != words.code_at(at + 1)) | (left == 0))
+        may_differ = (left != words.code_at(at + 1)) | (left == 0)  # 0 stands for any letter with accents
+        return words.is_letter[at] & words.is_letter[at + 1] & may_differ
 
     at, _ = chars.pick(selection, suits)
     at = at[apart(at)]
@@ -128,13 +142,13 @@ def swap(chars: CharRate, selection: Selection) -> list[str]:
     return words.edited(at, at + 2, new, sizes[::2] + sizes[1::2])
 
 # %% ../../../nbs/core/text_steps/char_edits.ipynb #1f6cd05d
-def delete(chars: CharRate, selection: Selection) -> list[str]:
+def delete(chars: CharRate, selection: WordSelection) -> list[str]:
     "Remove characters, but never a word's last one."
     at, _ = chars.pick(selection, selection.words.is_letter.take, spare=1)
     return selection.words.edited(at, at + 1)
 
 
-def insert(table: Substitutes, chars: CharRate, selection: Selection) -> list[str]:
+def insert(table: Substitutes, chars: CharRate, selection: WordSelection) -> list[str]:
     "After a character, type one of its substitutes; or the character again, if it has none."
     words = selection.words
     at, keys = chars.pick(selection, words.is_letter.take)

@@ -13,7 +13,7 @@ import numpy as np
 from ..base.errors import InputTypeError
 from ..base.randomness import uniform
 from ..base.user_functions import excerpt
-from .augmenter import Selection, count
+from .augmenter import WordSelection, count
 from .phrases import fold
 from .word_edits import match_case, put_words
 
@@ -31,18 +31,21 @@ class MaskFiller:
     def __init__(self, pipeline: Any, top_k: int, batch_size: int) -> None:
         if getattr(pipeline, "task", None) != "fill-mask":
             raise InputTypeError(f"Pass transformers.pipeline('fill-mask', model=...), not {excerpt(pipeline)}.")
-        self.pipeline, self.top_k, self.batch_size = pipeline, count("top_k", top_k), count("batch_size", batch_size)
+        self.pipeline = pipeline
+        self.top_k = count("top_k", top_k)
+        self.batch_size = count("batch_size", batch_size)
 
-    def __call__(self, selection: Selection) -> list[str]:
-        words, tokenizer = selection.words, self.pipeline.tokenizer
+    def __call__(self, selection: WordSelection) -> list[str]:
+        words = selection.words
+        tokenizer = self.pipeline.tokenizer
         picked, keys = selection.pick()
         reach = max(1, min(200, tokenizer.model_max_length // 2 - 4))
-        starts, ends = words.offsets(words.starts[picked]).tolist(), words.offsets(words.ends[picked]).tolist()
-        masked = [
-            window(selection.texts[row], start - origin, end - origin, tokenizer.mask_token, reach)
-            for row, start, end in zip(words.rows_of(picked).tolist(), starts, ends, strict=True)
-            for origin in [int(words.row_offsets[row])]
-        ]
+        starts = words.offsets(words.starts[picked]).tolist()
+        ends = words.offsets(words.ends[picked]).tolist()
+        masked = []
+        for row, start, end in zip(words.rows_of(picked).tolist(), starts, ends, strict=True):
+            origin = int(words.row_offsets[row])
+            masked.append(window(selection.texts[row], start - origin, end - origin, tokenizer.mask_token, reach))
         new = []
         for guesses, start, end, draw in zip(self._guess(masked), starts, ends, uniform(keys).tolist(), strict=True):
             old = words.text[start:end]
@@ -52,8 +55,11 @@ class MaskFiller:
 
     def _guess(self, masked: list[str]) -> list[list[str]]:
         "The likeliest tokens for each window, with some to spare: punctuation and word pieces are of no use."
+        if not masked:
+            return []
         order = np.argsort([len(text) for text in masked], kind="stable")  # like lengths need little padding
         ordered = [masked[index] for index in order]
-        answers = self.pipeline(ordered, top_k=self.top_k + 10, batch_size=self.batch_size) if masked else []
-        answers = [answers] if len(masked) == 1 else answers
+        answers = self.pipeline(ordered, top_k=self.top_k + 10, batch_size=self.batch_size)
+        if len(masked) == 1:  # the pipeline unwraps a list of one
+            answers = [answers]
         return [[guess["token_str"].strip() for guess in answers[index]] for index in np.argsort(order)]

@@ -41,8 +41,8 @@ def _directly(text: str) -> str:
     return " ".join([standard_token(standard_token(token)) for token in tokens])
 
 # %% ../../../nbs/core/text_steps/normalizer.ipynb #2b94fbb4
-_CACHED_WORDS, _CACHED_BYTES = 2**17, 48
-_ENDS_IN_CAPITAL, _SPLIT_TITLE = re.compile(r"[A-ZĐ]\.\n?\Z"), re.compile(r"Th\s[Ss]")
+_CACHED_WORDS = 2**17
+_CACHED_BYTES = 48
 
 
 class _Memo(dict[bytes, bytes]):
@@ -64,6 +64,10 @@ class _Memo(dict[bytes, bytes]):
 
 _normalize_word = _Memo().__getitem__
 
+# %% ../../../nbs/core/text_steps/normalizer.ipynb #4e995ef5
+_ENDS_IN_CAPITAL = re.compile(r"[A-ZĐ]\.\n?\Z")
+_SPLIT_TITLE = re.compile(r"Th\s[Ss]")
+
 
 def _word_by_word(text: str) -> str:
     if _SPLIT_TITLE.search(text):
@@ -83,7 +87,8 @@ _WIDE_SPACE = re.compile(r"[^\S\0-\x7f]")
 def _needs_work() -> bytes:
     "For each byte, whether a word that holds it may change. `T` starts the title, which cuts `These` in two."
     initials = {token[0] for token in _respelled() if token.isascii()} | {"T"}
-    return bytes(chr(code) not in set(string.ascii_letters + " ") - initials for code in range(256))
+    harmless = set(string.ascii_letters + " ") - initials
+    return bytes(chr(code) not in harmless for code in range(256))
 
 
 def _cut(data: bytes, row_starts: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -100,6 +105,15 @@ def _cut(data: bytes, row_starts: NDArray[np.intp]) -> tuple[NDArray[np.intp], N
     return starts[cuts], np.flatnonzero(is_odd[cuts[:-1]])
 
 # %% ../../../nbs/core/text_steps/normalizer.ipynb #a0b8d18c
+def _rows_to_check(data: bytes, row_starts: NDArray[np.intp]) -> NDArray[np.bool_]:
+    "Which rows may end in a capital and its full stop, with or without a line break."
+    codes = np.frombuffer(data, np.uint8)
+    before = codes[row_starts[1:] - 3]
+    last = codes[row_starts[1:] - 2]
+    is_lowercase = (before >= ord("a")) & (before <= ord("z"))
+    return ((last == ord(".")) & ~is_lowercase) | (before == ord("."))
+
+
 def _in_bulk(texts: list[str]) -> list[str]:
     rows = [
         text.encode() if text.isascii() else _WIDE_SPACE.sub(" ", text).encode(errors="surrogatepass") for text in texts
@@ -118,9 +132,7 @@ def _in_bulk(texts: list[str]) -> list[str]:
     done = joined.to_pybytes()
     results = [done[a : b - 1].decode("utf-8", "surrogatepass") if a < b else "" for a, b in pairwise(bounds)]
 
-    # The few rows that may hold one of the two exceptions are done again.
-    before, last = (np.frombuffer(data, np.uint8)[row_starts[1:] - back] for back in (3, 2))
-    suspects = ((last == ord(".")) & ((before < ord("a")) | (before > ord("z")))) | (before == ord("."))
+    suspects = _rows_to_check(data, row_starts)
     if b"Th " in b"".join(words):
         suspects |= [b"Th" in row for row in rows]
     for row in np.flatnonzero(suspects).tolist():

@@ -6,13 +6,13 @@
 __all__ = ['fold', 'Phrases']
 
 # %% ../../../nbs/core/text_steps/phrases.ipynb #f4425bf3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise, repeat
 
 import numpy as np
 
 from ..base.unicode import normalize
-from .words import Indices, Mask, Words, ranges
+from .words import BatchWords, Indices, Mask, ranges
 
 # %% ../../../nbs/core/text_steps/phrases.ipynb #8ebf8e36
 def _fold_letters(text: str) -> str:
@@ -32,8 +32,9 @@ class Phrases:
         self.places: dict[str, int] = {}
         self._lengths: dict[str, set[int]] = {}  # first word -> the numbers of words in its entries
         entries = list(entries)
-        words = Words(entries)
-        starts, ends = words.offsets(words.starts).tolist(), words.offsets(words.ends).tolist()
+        words = BatchWords(entries)
+        starts = words.offsets(words.starts).tolist()
+        ends = words.offsets(words.ends).tolist()
         for place, (first, stop) in enumerate(pairwise(words.row_bounds.tolist())):
             if first == stop:
                 self.symbols.append(entries[place])
@@ -41,28 +42,36 @@ class Phrases:
             self.places[fold(words.text[starts[first] : ends[stop - 1]])] = place
             self._lengths.setdefault(fold(words.text[starts[first] : ends[first]]), set()).add(stop - first)
 
-    def find(self, words: Words) -> tuple[Indices, Indices, Indices]:
+    def find(self, words: BatchWords) -> tuple[Indices, Indices, Indices]:
         "For every match: its first word, its number of words, and the entry's place. Longer ones come first."
         spellings, ids = words.distinct
         folded = _fold_letters("\n".join(spellings)).splitlines()
         places = np.fromiter(map(self.places.get, folded, repeat(-1)), np.intp)
         singles = np.flatnonzero((places >= 0).take(ids))
-        openers = {word for word, lengths in self._lengths.items() if max(lengths) > 1}
-        firsts = np.flatnonzero(np.array([word in openers for word in folded], bool).take(ids)) if openers else ids[:0]
-        longer = []
-        if len(firsts):
-            starts, ends = words.offsets(words.starts), words.offsets(words.ends)
-            for first, stop in zip(firsts.tolist(), words.row_bounds[words.rows_of(firsts) + 1].tolist(), strict=True):
-                for length in self._lengths[folded[ids[first]]]:
-                    if 1 < length <= stop - first:
-                        place = self.places.get(fold(words.text[starts[first] : ends[first + length - 1]]))
-                        longer += [] if place is None else [(first, length, place)]
         short = np.stack([singles, np.ones_like(singles), places[ids[singles]]], axis=1)
-        found = np.vstack([np.array(longer, np.intp).reshape(-1, 3), short])
+        longer = np.array(list(self._of_several_words(words, folded)), np.intp).reshape(-1, 3)
+        found = np.vstack([longer, short])
         first, length, place = found[np.lexsort((-found[:, 1], found[:, 0]))].T
         return first, length, place
 
-    def covered(self, words: Words) -> Mask:
+    def _of_several_words(self, words: BatchWords, folded: list[str]) -> Iterator[tuple[int, int, int]]:
+        "The matches of more than one word. `folded` has the distinct words."
+        openers = {word for word, lengths in self._lengths.items() if max(lengths) > 1}
+        if not openers:
+            return
+        _, ids = words.distinct
+        firsts = np.flatnonzero(np.array([word in openers for word in folded], bool).take(ids))
+        row_ends = words.row_bounds[words.rows_of(firsts) + 1]
+        starts = words.offsets(words.starts)
+        ends = words.offsets(words.ends)
+        for first, row_end in zip(firsts.tolist(), row_ends.tolist(), strict=True):
+            for length in self._lengths[folded[ids[first]]]:
+                if 1 < length <= row_end - first:
+                    place = self.places.get(fold(words.text[starts[first] : ends[first + length - 1]]))
+                    if place is not None:
+                        yield first, length, place
+
+    def covered(self, words: BatchWords) -> Mask:
         "Which words are in a match, or hold an entry as `John's` holds `John`."
         spellings, ids = words.distinct
         holds = [

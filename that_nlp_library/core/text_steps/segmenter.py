@@ -30,7 +30,8 @@ def _model() -> tuple[Any, Any] | None:
 
     tagger = CRFTagger()
     tagger.load(str(folder / "models.bin"))
-    features, dictionary = (pickle.loads((folder / name).read_bytes()) for name in ("features.bin", "dictionary.bin"))
+    features = pickle.loads((folder / "features.bin").read_bytes())
+    dictionary = pickle.loads((folder / "dictionary.bin").read_bytes())
     return CRFFeaturizer(features, dictionary), tagger
 
 
@@ -39,7 +40,8 @@ def load_model() -> None:
     _model()
 
 # %% ../../../nbs/core/text_steps/segmenter.ipynb #883a67c2
-_WINDOW, _MARGIN = 5000, 100
+_WINDOW = 5000
+_MARGIN = 100
 
 
 def _tags(featurizer: Any, tagger: Any, tokens: list[str]) -> Iterator[str]:

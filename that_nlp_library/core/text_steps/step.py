@@ -46,7 +46,7 @@ _in_user_step = ContextVar("in_user_step", default=False)
 
 @contextmanager
 def running_user_code() -> Iterator[None]:
-    "Mark a stretch in which the global generators are ours to draw from."
+    "Mark a block in which the global generators are seeded for a row, so that a seed may be drawn from them."
     token = _in_user_step.set(True)
     try:
         yield
@@ -103,18 +103,20 @@ def builtin_factory(factory: _F) -> _F:
         step = factory(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        step.name, step.recipe = factory.__name__, (factory.__name__, _snapshot(bound.arguments))
+        step.name = factory.__name__
+        step.recipe = (factory.__name__, _snapshot(bound.arguments))
         return step
 
     BUILTINS[factory.__name__] = lambda **arguments: make(*arguments.pop(starred, ()), **arguments)
     return cast(_F, make)
 
-
+# %% ../../../nbs/core/text_steps/step.ipynb #52691bc9
 def runs_as(make: Callable[..., Step], name: str | None = None) -> Callable[[_F], _F]:
     "Register a text function that a controller replaces with the step `make(**its_keywords)`."
 
     def register(fn: _F) -> _F:
-        known_as = _TEXT_FUNCTIONS[fn] = name or fn.__name__
+        known_as = name or fn.__name__
+        _TEXT_FUNCTIONS[fn] = known_as
         BUILTINS[known_as] = make
         return fn
 
@@ -125,7 +127,9 @@ class _BatchStep(Step):
     def __init__(
         self, name: str, on_batch: Callable[..., list[str]], arguments: dict[str, Any], load: Callable[[], Any] | None
     ) -> None:
-        self.name, self.recipe, self._load = name, (name, arguments), load
+        self.name = name
+        self.recipe = (name, arguments)
+        self._load = load
         self._on_batch = partial(on_batch, **arguments)
 
     def apply(self, texts: list[str], keys: Keys) -> list[str]:
@@ -150,7 +154,7 @@ def builtin_function(
 
     return register
 
-
+# %% ../../../nbs/core/text_steps/step.ipynb #4a31b160
 def _map_function(fn: Callable[..., str], texts: list[str], keys: Keys, **arguments: Any) -> list[str]:
     return [fn(text, **arguments) for text in texts]
 
@@ -172,7 +176,11 @@ def as_step(fn: Any, draws: bool = False) -> Step:
     "The step for anything that a user may list. `draws` says that a user's function is expected to be random."
     if isinstance(fn, Step):
         return fn
-    plain, keywords = (fn.func, fn.keywords) if isinstance(fn, partial) and not fn.args else (fn, {})
+    plain = fn
+    keywords: dict[str, Any] = {}
+    if isinstance(fn, partial) and not fn.args:
+        plain = fn.func
+        keywords = fn.keywords
     if inspect.isroutine(plain):
         if plain in _TEXT_FUNCTIONS:
             return BUILTINS[_TEXT_FUNCTIONS[plain]](**keywords)
@@ -201,11 +209,12 @@ def step_to_json(step: Step, on_code: Callable[[Any], Any]) -> dict[str, Any]:
     name, arguments = step.recipe
     return {"step": name, "args": {key: plain(value) for key, value in arguments.items()}}
 
-
+# %% ../../../nbs/core/text_steps/step.ipynb #dacdcc2a
 def make_builtin(name: str, arguments: Mapping[str, Any]) -> Step:
     "The built-in step called `name`."
     if name not in BUILTINS:
-        nearest = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, BUILTINS, 1))
+        matches = get_close_matches(name, BUILTINS, 1)
+        nearest = f" Did you mean {matches[0]!r}?" if matches else ""
         raise InputError(f"There is no built-in step {name!r}.{nearest} The steps are: {', '.join(sorted(BUILTINS))}.")
     return BUILTINS[name](**arguments)
 
@@ -230,28 +239,39 @@ _protected = ContextVar[Sequence[str]]("protected", default=())
 
 @contextmanager
 def protecting(tokens: Sequence[str]) -> Iterator[None]:
-    "Mark a stretch in which augmenters leave `tokens` whole."
+    "Mark a block in which augmenters leave `tokens` whole."
     mark = _protected.set(tokens)
     try:
         yield
     finally:
         _protected.reset(mark)
 
+# %% ../../../nbs/core/text_steps/step.ipynb #04329c4d
+_Apply = Callable[[list[str], Keys], list[str]]
 
-def around_protected(apply: Callable[[list[str], Keys], list[str]], texts: list[str], keys: Keys) -> list[str]:
+
+def _between_tokens(apply: _Apply, parts: list[str], key: Keys) -> str:
+    "Join `parts`, in which text and tokens alternate, with each text edited and its outer spaces kept."
+    bare = [part.strip() for part in parts[::2]]
+    edited = apply(bare, derive(key, np.arange(len(bare))))
+    parts[::2] = [part.replace(old, new, 1) for part, old, new in zip(parts[::2], bare, edited, strict=True)]
+    return "".join(parts)
+
+
+def around_protected(apply: _Apply, texts: list[str], keys: Keys) -> list[str]:
     "`apply` to each text. Where that damages a protected token, it is applied to the stretches between them instead."
     tokens = sorted(_protected.get(), key=len, reverse=True)
     with protecting(()):
-        results, starts = apply(texts, keys), {token[0] for token in tokens}
-        suspects = [row for row, text in enumerate(texts) if any(map(text.__contains__, starts))] if starts else []
-        marks = re.compile(f"({'|'.join(map(re.escape, tokens))})") if suspects else None
+        results = apply(texts, keys)
+        if not tokens:
+            return results
+        initials = {token[0] for token in tokens}
+        suspects = [row for row, text in enumerate(texts) if any(map(text.__contains__, initials))]
+        if not suspects:
+            return results
+        marks = re.compile(f"({'|'.join(map(re.escape, tokens))})")
         for row in suspects:
-            assert marks
-            if (parts := marks.split(texts[row]))[1::2] != marks.findall(results[row]):
-                bare = [part.strip() for part in parts[::2]]
-                edited = apply(bare, derive(keys[row : row + 1], np.arange(len(bare))))
-                parts[::2] = [
-                    part.replace(old, new, 1) for part, old, new in zip(parts[::2], bare, edited, strict=True)
-                ]
-                results[row] = "".join(parts)
+            parts = marks.split(texts[row])
+            if parts[1::2] != marks.findall(results[row]):
+                results[row] = _between_tokens(apply, parts, keys[row : row + 1])
     return results

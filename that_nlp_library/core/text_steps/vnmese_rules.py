@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.unicode import normalize
 
@@ -70,19 +70,22 @@ def standard_token(token: str) -> str:
 
 # %% ../../../nbs/core/text_steps/vnmese_rules.ipynb #e9fd3e15
 _NESTED_GROUP = re.compile(r"\([^\s()]*+\([^\s()]++\)[^\s()]*+\)")
-_BRACKETS, _NO_ENDING = frozenset("()<>{}[]"), frozenset("`!;:'\".,?«»“”‘’")
+_BRACKETS = frozenset("()<>{}[]")
+_NO_ENDING = frozenset("`!;:'\".,?«»“”‘’")
 
 
 def _path_ends(text: str) -> "array[int]":
     "Where a URL ends if its path starts at each position; 0 if no path starts there."
-    whole, rest = array("i", [0]) * (len(text) + 1), array("i", [0]) * (len(text) + 1)  # rest: after the first piece
+    whole = array("i", [0]) * (len(text) + 1)
+    rest = array("i", [0]) * (len(text) + 1)  # the same, once the path has its first piece
     group_end = past_group = 0
     for at in range(len(text) - 1, -1, -1):
         char = text[at]
         if char.isspace() or text[at + 1 : at + 2].isspace():
             group_end = past_group = 0
         elif text[at + 2 : at + 3] == ")":  # a group is never empty
-            group_end, past_group = at + 3, rest[at + 3] or past_group
+            group_end = at + 3
+            past_group = rest[group_end] or past_group
         if char == "(":
             nested_end = nested.end() if (nested := _NESTED_GROUP.match(text, at)) else 0
             whole[at] = (nested_end and rest[nested_end]) or past_group
@@ -92,62 +95,76 @@ def _path_ends(text: str) -> "array[int]":
             rest[at] = whole[at] or (0 if char in _NO_ENDING else at + 1)
     return whole
 
-# %% ../../../nbs/core/text_steps/vnmese_rules.ipynb #bf98bdfd
+# %% ../../../nbs/core/text_steps/vnmese_rules.ipynb #a064df79
 def _compile(*alternatives: str) -> re.Pattern[str]:
     # Without capturing groups, `findall` returns whole tokens.
     return re.compile(re.sub(r"\(\?P<\w+>|(?<![\\\[])\((?!\?)", "(?:", "|".join(alternatives)))
+
+
+class _Alternative(NamedTuple):
+    token: re.Pattern[str]
+    reach: re.Pattern[str] | None
+    needs_path: bool
+
+
+def _alternative(token: str, reach: str | None = None, needs_path: bool = False) -> _Alternative:
+    return _Alternative(re.compile(token), re.compile(reach) if reach else None, needs_path)
+
+
+def _patterns(fixed_words: tuple[str, ...]) -> tuple[re.Pattern[str], list[_Alternative]]:
+    "One expression of the cheap alternatives, and all alternatives in underthesea's order."
+    names = _expressions()
+    letter = names["W"]
+    elision = f"{letter}+['’]{letter}+"
+    early, late = names["abbreviations"].removeprefix("(?P<abbr>(").removesuffix("))").split(f"|{elision}|")
+    last = names["regex_patterns"][4:]
+    opening = "".join(rf"\b{re.escape(word)}\b|" for word in fixed_words) + _compile(names["specials"], early).pattern
+    host = r"(?<!@)[a-z0-9]+(?:[.-][a-z0-9]+)*"
+    return re.compile(f"{opening}|{_compile(late, *last).pattern}"), [
+        _alternative(opening),
+        _alternative(elision, reach=f"{letter}+"),
+        _alternative(late),
+        *(_alternative(rf"(?:ht|f)tps?:{start}", needs_path=True) for start in ("///", "//", "[/a-z0-9%]")),
+        _alternative(r"[a-z0-9.-]+\.[a-z]{2,13}/", reach=r"[a-z0-9.-]+", needs_path=True),
+        _alternative(host + r"\.[a-z]{2,13}\b/?(?!@)", reach=host),
+        _alternative(names["email"], reach=r"[a-zA-Z0-9_.+-]+"),
+        _alternative("|".join(last)),
+    ]
+
+# %% ../../../nbs/core/text_steps/vnmese_rules.ipynb #bf98bdfd
+_COSTLY = re.compile(r"['’@/]|ps?:|\.[a-z]{2}")
 
 
 class Scanner:
     "Cuts text into underthesea's tokens. `fixed_words` are kept whole."
 
     def __init__(self, fixed_words: tuple[str, ...] = ()) -> None:
-        names = _expressions()
-        letter, last = names["W"], names["regex_patterns"][4:]
-        elision = f"{letter}+['’]{letter}+"
-        early, late = names["abbreviations"].removeprefix("(?P<abbr>(").removesuffix("))").split(f"|{elision}|")
-        first = [names["specials"], early]
-        fixed = "".join(rf"\b{re.escape(word)}\b|" for word in fixed_words)
-        opening, host = fixed + _compile(*first).pattern, r"(?<!@)[a-z0-9]+(?:[.-][a-z0-9]+)*"
-        self._plain = re.compile(f"{opening}|{_compile(late, *last).pattern}")
-        self._costly = re.compile(r"['’@/]|ps?:|\.[a-z]{2}")
-        alternatives = [  # the expression, its reach, and whether a path must follow
-            (opening, None, False),
-            (elision, f"{letter}+", False),
-            (late, None, False),
-            *((rf"(?:ht|f)tps?:{start}", None, True) for start in ("///", "//", "[/a-z0-9%]")),
-            (r"[a-z0-9.-]+\.[a-z]{2,13}/", r"[a-z0-9.-]+", True),
-            (host + r"\.[a-z]{2,13}\b/?(?!@)", host, False),
-            (names["email"], r"[a-zA-Z0-9_.+-]+", False),
-            ("|".join(last), None, False),
-        ]
-        self._alternatives = [
-            (re.compile(token).match, re.compile(reach).match if reach else None, needs_path)
-            for token, reach, needs_path in alternatives
-        ]
+        self._plain, self._alternatives = _patterns(fixed_words)
 
     def tokens(self, text: str) -> list[str]:
         "The tokens of `text`, whose characters are standard already."
-        return list(self._scan(text)) if self._costly.search(text) else self._plain.findall(text)
+        return list(self._scan(text)) if _COSTLY.search(text) else self._plain.findall(text)
 
     def _scan(self, text: str) -> Iterator[str]:
-        at, path_ends, fails_until = 0, None, [0] * len(self._alternatives)
+        at = 0
+        path_ends = None
+        fails_until = [0] * len(self._alternatives)
         while at < len(text):
             if not text[at].isalnum() and text[at] not in "._+-":  # no costly alternative starts here
                 if plain := self._plain.match(text, at):
                     yield plain[0]
                 at = plain.end() if plain else at + 1
                 continue
-            for index, (match, reach, needs_path) in enumerate(self._alternatives):
+            for index, (token, reach, needs_path) in enumerate(self._alternatives):
                 if at < fails_until[index]:
                     continue
-                end = found.end() if (found := match(text, at)) else 0
+                end = found.end() if (found := token.match(text, at)) else 0
                 if end and needs_path:
                     path_ends = path_ends or _path_ends(text)
                     end = path_ends[end]
                 if end:
                     break
-                if reach and (stretch := reach(text, at)):
+                if reach and (stretch := reach.match(text, at)):
                     fails_until[index] = stretch.end()
             yield text[at:end]
             at = end

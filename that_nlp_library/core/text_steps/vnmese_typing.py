@@ -12,7 +12,7 @@ import unicodedata
 import numpy as np
 
 from ..base.unicode import normalize
-from .augmenter import Selection
+from .augmenter import WordSelection
 from .word_edits import put_words
 
 # %% ../../../nbs/core/text_steps/vnmese_typing.ipynb #0cb813b9
@@ -54,10 +54,11 @@ def telex(word: str) -> str:
     typed = "_".join(syllables)
     return typed if typed.isascii() else word
 
-
-def leave_as_telex(selection: Selection) -> list[str]:
+# %% ../../../nbs/core/text_steps/vnmese_typing.ipynb #7d517ec5
+def leave_as_telex(selection: WordSelection) -> list[str]:
     "The edit that leaves accented words as their keystrokes."
     spellings, ids = selection.words.distinct
     typed = [telex(word) for word in spellings]
-    picked, _ = selection.pick(np.array([new != old for new, old in zip(typed, spellings, strict=True)], bool)[ids])
+    changes = np.array([new != old for new, old in zip(typed, spellings, strict=True)], bool)
+    picked, _ = selection.pick(changes[ids])
     return put_words(selection.words, picked, picked, [typed[word] for word in ids[picked].tolist()])

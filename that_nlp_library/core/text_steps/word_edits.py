@@ -15,67 +15,85 @@ import numpy as np
 from ..base.errors import InputError, InputTypeError
 from ..base.unicode import to_codes
 from ..base.user_functions import excerpt
-from .augmenter import Selection, below, sample, strings
+from .augmenter import WordSelection, below, sample, strings
 from .char_edits import apart
 from .phrases import Phrases, fold
-from .words import Indices, Words
+from .words import BatchWords, Indices
 
 # %% ../../../nbs/core/text_steps/word_edits.ipynb #5b80dba2
-def swap(selection: Selection) -> list[str]:
+def swap(selection: WordSelection) -> list[str]:
     "Exchange words with their right-hand neighbours."
     words = selection.words
     has_partner = np.append(selection.free, False)
     has_partner[words.row_bounds] = False
     left, _ = selection.pick(has_partner[1:])
     left = left[apart(left)]
-    a, b, c, d = words.starts[left], words.ends[left], words.starts[left + 1], words.ends[left + 1]
-    new, sizes = words.spans(np.stack([c, b, a], axis=1).ravel(), np.stack([d, c, b], axis=1).ravel())
-    return words.edited(a, d, new, sizes[::3] + sizes[1::3] + sizes[2::3])
+    start = words.starts[left]
+    gap_start = words.ends[left]
+    gap_end = words.starts[left + 1]
+    end = words.ends[left + 1]
+    # The right word, the gap, and then the left word.
+    starts = np.stack([gap_end, gap_start, start], axis=1).ravel()
+    ends = np.stack([end, gap_end, gap_start], axis=1).ravel()
+    new, sizes = words.spans(starts, ends)
+    return words.edited(start, end, new, sizes[::3] + sizes[1::3] + sizes[2::3])
 
 # %% ../../../nbs/core/text_steps/word_edits.ipynb #37f7e644
 _OPENS = np.zeros(0x2020, bool)
 _OPENS[to_codes(' \t\n\r([{"“‘«')] = True
 
 
-def _remove(words: Words, starts: Indices, ends: Indices) -> list[str]:
-    before, after = words.code_at(starts - 1), words.code_at(ends)
+def _remove(words: BatchWords, starts: Indices, ends: Indices) -> list[str]:
+    before = words.code_at(starts - 1)
+    after = words.code_at(ends)
     takes_next = (after == ord(" ")) & _OPENS.take(before, mode="clip")
     closes = (after == ord("\n")) | ~words.is_letter.take(ends + 1, mode="clip")
     takes_previous = (before == ord(" ")) & ~takes_next & closes
     return words.edited(starts - takes_previous, ends + takes_next)
 
 
-def delete(selection: Selection) -> list[str]:
+def delete(selection: WordSelection) -> list[str]:
     "Remove words here and there."
     words = selection.words
     picked, _ = selection.pick(wanted=np.minimum(selection.wanted, (selection.word_counts - 1).clip(0)))
-    starts, ends = words.starts[picked], words.ends[picked]
+    starts = words.starts[picked]
+    ends = words.ends[picked]
     joined = np.flatnonzero((starts[1:] == ends[:-1] + 1) & (words.code_at(ends[:-1]) == ord(" ")))
     return _remove(words, np.delete(starts, joined + 1), np.delete(ends, joined))
 
-# %% ../../../nbs/core/text_steps/word_edits.ipynb #62edbeba
-def crop(selection: Selection) -> list[str]:
+# %% ../../../nbs/core/text_steps/word_edits.ipynb #d997c65a
+def _barriers(selection: WordSelection, symbols: list[str]) -> Indices:
+    "The words that a crop may not run into: protected ones, those after a protected symbol, and the end."
+    words = selection.words
+    is_barrier = np.append(~selection.free, True)
+    for symbol in symbols:
+        found = [match.start() for match in re.finditer(re.escape(symbol), words.text)]
+        is_barrier[np.searchsorted(words.offsets(words.starts), found)] = True
+    return np.flatnonzero(is_barrier)
+
+
+def crop(selection: WordSelection) -> list[str]:
     "Remove one run of words, with what lies between them. It stops short of anything protected."
-    words, protect = selection.words, selection.protect
+    words = selection.words
     lengths = np.minimum(selection.wanted, selection.word_counts - 1)
     rows = np.flatnonzero(lengths > 0)
-    lengths, low, high = lengths[rows], words.row_bounds[rows], words.row_bounds[rows + 1]
+    lengths = lengths[rows]
+    low = words.row_bounds[rows]
+    high = words.row_bounds[rows + 1]
     firsts = low + below(selection.keys[rows], high - low - lengths + 1)
     stops = firsts + lengths
-    if protect:
+    if selection.protect:
         free = np.append(np.flatnonzero(selection.free), len(words))
         firsts = free[np.searchsorted(free, firsts)]
-        barriers = np.append(~selection.free, True)
-        for symbol in protect.symbols:
-            found = [match.start() for match in re.finditer(re.escape(symbol), words.text)]
-            barriers[np.searchsorted(words.offsets(words.starts), found)] = True
-        firsts, lengths, high = (values[firsts < high] for values in (firsts, lengths, high))
-        walls = np.flatnonzero(barriers)
-        stops = np.minimum.reduce([firsts + lengths, high, walls[np.searchsorted(walls, firsts, "right")]])
+        in_row = firsts < high
+        firsts = firsts[in_row]
+        barriers = _barriers(selection, selection.protect.symbols)
+        next_barrier = barriers[np.searchsorted(barriers, firsts, "right")]
+        stops = np.minimum.reduce([firsts + lengths[in_row], high[in_row], next_barrier])
     return _remove(words, words.starts[firsts], words.ends[stops - 1])
 
 # %% ../../../nbs/core/text_steps/word_edits.ipynb #437fbfaf
-def split(selection: Selection) -> list[str]:
+def split(selection: WordSelection) -> list[str]:
     "Put a space inside words of four characters or more."
     words = selection.words
     sizes = words.ends - words.starts
@@ -84,7 +102,7 @@ def split(selection: Selection) -> list[str]:
     return words.edited(at, at, to_codes(" " * len(at)), 1)
 
 
-def punctuate(marks: str, selection: Selection) -> list[str]:
+def punctuate(marks: str, selection: WordSelection) -> list[str]:
     "Put one of `marks` after words that have nothing after them."
     words = selection.words
     after = words.code_at(words.ends)
@@ -99,42 +117,53 @@ def match_case(new: str, old: str) -> str:
     return new.upper() if len(old) > 1 and old.isupper() else new[0].upper() + new[1:]
 
 
-def put_words(words: Words, firsts: Indices, lasts: Indices, new: list[str]) -> list[str]:
+def put_words(words: BatchWords, firsts: Indices, lasts: Indices, new: list[str]) -> list[str]:
     "The texts with each run of words replaced by a string."
     sizes = np.fromiter(map(len, new), np.intp)
     return words.edited(words.starts[firsts], words.ends[lasts], to_codes("".join(new)), sizes)
 
-# %% ../../../nbs/core/text_steps/word_edits.ipynb #38ff0543
+# %% ../../../nbs/core/text_steps/word_edits.ipynb #66076284
+def _options_by_key(mapping: Any) -> dict[str, list[str]]:
+    if not isinstance(mapping, Mapping) or not mapping:
+        raise InputTypeError(f"mapping must be a dict such as {{'dress': ['gown', 'frock']}}, not {excerpt(mapping)}.")
+    options: dict[str, list[str]] = {}
+    for key in sorted(strings("the keys of mapping", mapping)):
+        values = strings(f"mapping[{key!r}]", [mapping[key]] if isinstance(mapping[key], str) else mapping[key])
+        if not values:
+            raise InputError(f"mapping[{key!r}] is empty: give it a replacement, or leave it out.")
+        options.setdefault(fold(key), []).extend(values)
+    return options
+
+# %% ../../../nbs/core/text_steps/word_edits.ipynb #20afe801
 class Replacements:
     "The edit that replaces the keys of `mapping`. Where two overlap, the first and then the longest wins."
 
     def __init__(self, mapping: Any) -> None:
-        if not isinstance(mapping, Mapping) or not mapping:
-            raise InputTypeError(
-                f"mapping must be a dict such as {{'dress': ['gown', 'frock']}}, not {excerpt(mapping)}."
-            )
-        options: dict[str, list[str]] = {}
-        for key in sorted(strings("the keys of mapping", mapping)):
-            values = strings(f"mapping[{key!r}]", [mapping[key]] if isinstance(mapping[key], str) else mapping[key])
-            if not values:
-                raise InputError(f"mapping[{key!r}] is empty: give it a replacement, or leave it out.")
-            options.setdefault(fold(key), []).extend(values)
-        self.phrases, self.options = Phrases(options), list(options.values())
+        options = _options_by_key(mapping)
+        self.phrases = Phrases(options)
+        self.options = list(options.values())
         if odd := [key for key in options if key not in self.phrases.places]:
             raise InputError(f"Keys of mapping must start and end with a letter or digit, and {odd[0]!r} does not.")
         self.counts = np.array([len(values) for values in self.options])
 
-    def __call__(self, selection: Selection) -> list[str]:
+    def _usable(self, selection: WordSelection, firsts: Indices, stops: Indices) -> Indices:
+        "The matches that hold no protected word and overlap no earlier one."
+        usable = np.arange(len(firsts))
+        if selection.protect:
+            protected_before = np.append(0, np.cumsum(~selection.free))
+            usable = np.flatnonzero(protected_before[stops] == protected_before[firsts])
+        taken_until = np.maximum.accumulate(np.append(0, stops[usable]))[:-1]
+        return usable[firsts[usable] >= taken_until]
+
+    def __call__(self, selection: WordSelection) -> list[str]:
         words = selection.words
         firsts, lengths, places = self.phrases.find(words)
-        if selection.protect:
-            guarded = np.append(0, np.cumsum(~selection.free))
-            is_free = guarded[firsts + lengths] == guarded[firsts]
-            firsts, lengths, places = firsts[is_free], lengths[is_free], places[is_free]
-        kept = np.flatnonzero(firsts >= np.maximum.accumulate(np.append(0, firsts + lengths))[:-1])
-        picks, keys = sample(np.searchsorted(firsts[kept], words.row_bounds), selection.wanted, selection.keys)
-        firsts, lengths, places = (values[kept[picks]] for values in (firsts, lengths, places))
+        usable = self._usable(selection, firsts, firsts + lengths)
+        picks, keys = sample(np.searchsorted(firsts[usable], words.row_bounds), selection.wanted, selection.keys)
+        chosen = usable[picks]
+        firsts = firsts[chosen]
+        places = places[chosen]
         spellings, ids = words.distinct
         drawn = zip(places.tolist(), below(keys, self.counts[places]).tolist(), ids[firsts].tolist(), strict=True)
         new = [match_case(self.options[place][option], spellings[old]) for place, option, old in drawn]
-        return put_words(words, firsts, firsts + lengths - 1, new)
+        return put_words(words, firsts, firsts + lengths[chosen] - 1, new)
