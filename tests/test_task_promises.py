@@ -40,6 +40,13 @@ CASES = {
     "language model": (LanguageModel(), "LanguageModel", SMOL, {"max_length": 32, "pack": True}, "CausalLM"),
     "masked words": (LanguageModel(masked=0.3), "LanguageModel:masked=0.3", BERT, WINDOWS, "MaskedLM"),
     "texts": (Texts("text", "question"), "Texts:columns=[text,question]", BERT, {}, None),
+    "lists of texts": (
+        Texts("text", "tokens", samples={"tokens": 2}, prefixes={"text": "query: "}, max_lengths={"text": 12}),
+        'Texts:columns=[text,tokens],samples={"tokens":2},prefixes={"text":"query: "},max_lengths={"text":12}',
+        BERT,
+        {},
+        None,
+    ),
 }
 each_task = pytest.mark.parametrize("case", CASES)
 both = pytest.mark.parametrize("kind", [TextDataController, TextDataControllerStreaming], ids=["eager", "streaming"])

@@ -137,8 +137,8 @@ class MemoryRows(Rows):
 
     def tokenize(self, encoder: Encoder, trn_size: int | float | None) -> DatasetDict:
         "Tokenize the texts of `ddict`, which the user may have changed."
-        text_column = self.spec.task.reads.inputs[0]
-        if not self.ddict or any(text_column not in table.column_names for table in self.run.tables.values()):
+        needed = set() if self.spec.task.traits.samples else {self.spec.task.reads.inputs[0]}
+        if not self.ddict or any(needed - set(table.column_names) for table in self.run.tables.values()):
             raise InputError("There is no processed text to tokenize. Call do_all_preprocessing() first.")
         if on_finished_rows(self.spec.task) and self.stage("train", self.plan).changes_rows:
             raise InputError(
@@ -213,7 +213,9 @@ class MemoryRows(Rows):
                 DataWarning,
                 stacklevel=3,
             )
-        return TableFeed(stage, run.tables[split], run.selected.get(split), self.pace)
+        selected = run.selected.get(split)
+        stage = stage if selected is None else stage.for_rows(selected)
+        return TableFeed(stage, run.tables[split], selected, self.pace)
 
     def tally(self) -> Tally:
         return self.run.tally

@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from copy import copy
 from itertools import islice
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from datasets import Features
 
 from ..base.columns import COPY, EXAMPLE, ROW
 from ..base.errors import InputError
-from ..base.randomness import derive, make_keys
+from ..base.randomness import Keys, derive, make_keys
 from ..base.row_names import RowNames
 from ..base.tables import strings_of
 from ..base.tally import ENGINE, PACKED_TOKENS, PACKS, WINDOWS, Tally
@@ -32,48 +33,52 @@ from .packing import pack_schema, packed
 from ..tasks.finished import with_example
 from ..tasks.task import changes_rows, is_hidden
 from ..tasks.text_batch import TextBatch
+from ..tasks.text_lists import has_lists
 from ..text_steps.step import Step, protecting
 
-# %% ../../../nbs/core/process/text_stage.ipynb #2b299ac4
-RAW_TEXT, TOKENIZATION = "raw text", "tokenization"
+# %% ../../../nbs/core/process/text_stage.ipynb #875e1ea4
+def _protected_words(plan: Plan) -> list[str]:
+    specials = list(getattr(plan.encoder and plan.encoder.tokenizer, "all_special_tokens", ()))
+    if plan.spec.metadatas and re.fullmatch(r"[<\[].+[>\]]", plan.spec.metas_sep):
+        return [*specials, plan.spec.metas_sep]
+    return specials
+
+# %% ../../../nbs/core/process/text_stage.ipynb #f4a18b10
+RAW_TEXT = "raw text"
+_DRAW = -11  # a salt, unlike any epoch
 
 
-def _already_cleaned(table: pa.Table) -> list[list[str]] | None:
-    columns = [table[name] for name in cleaned_columns(table)]
-    return None if any(column.null_count for column in columns) else list(map(strings_of, columns))
-
-
-class TextStage:
-    "Turns selected rows of `split` into finished ones. If the plan has no encoder, it stops at the text."
+class _TextSteps:
+    "The steps that the texts of `split` go through."
 
     def __init__(self, plan: Plan, split: str, names: RowNames | None = None) -> None:
-        self.plan, self.split, self.names, self.epoch = plan, split, names or RowNames("the input"), 0
-        self.spec, self.task, self.encoder = spec, task, encoder = plan.spec, plan.task, plan.encoder
-        augmentations = spec.augmentations if split == "train" else ()
+        self.plan = plan
+        self.spec = plan.spec
+        self.task = plan.task
+        self.split = split
+        self.names = names or RowNames("the input")
+        self.epoch = 0
+        augmentations = plan.spec.augmentations if split == "train" else ()
         self.steps: list[tuple[str, Step]] = [
             (f"{role} {number}: {step.name}", step)
-            for role, steps in (("transformation", spec.transformations), ("augmentation", augmentations))
+            for role, steps in (("transformation", plan.spec.transformations), ("augmentation", augmentations))
             for number, step in enumerate(steps, 1)
         ]
-        self.augments, self.in_process = bool(augmentations), any(step.in_process for _, step in self.steps)
-        self.packs = bool(encoder and encoder.options.pack)
-        self.changes_rows = bool(encoder and (encoder.drops or changes_rows(task, encoder)))
-        # A separator that is a special token, or looks like one, must reach the tokenizer whole.
-        specials = [*getattr(encoder and encoder.tokenizer, "all_special_tokens", ())]
-        self._protected = specials + (
-            [spec.metas_sep] if spec.metadatas and re.fullmatch(r"[<\[].+[>\]]", spec.metas_sep) else []
-        )
-        self._layout: tuple[pa.Schema, Features, pa.Schema] | None = None
+        self.augments = bool(augmentations) or (split == "train" and plan.task.traits.samples)  # anew in each epoch
+        self.in_process = any(step.in_process for _, step in self.steps)
+        self._protected = _protected_words(plan)
 
-    @property
-    def regroups(self) -> bool:
-        "Whether the number of finished rows is known only after tokenization."
-        return self.packs or self.changes_rows
-
-    def at_epoch(self, epoch: int) -> "TextStage":
+    def at_epoch(self, epoch: int) -> Self:
         "A copy that draws the augmentations of `epoch`."
         stage = copy(self)
         stage.epoch = epoch if self.split == "train" else 0
+        return stage
+
+    def for_rows(self, selected: pa.Table) -> Self:
+        "A copy that knows whether the `selected` rows have lists of texts, and so differ from epoch to epoch."
+        stage = copy(self)
+        may_be_lists = [name for name in self.task.reads.verbatim if name in self.task.reads.texts]
+        stage.augments |= self.split == "train" and any(has_lists(selected[name]) for name in may_be_lists)
         return stage
 
     def warm_steps(self) -> None:
@@ -81,48 +86,31 @@ class TextStage:
         for _, step in self.steps:
             step.warm()
 
-    def warm(self) -> None:
-        "`warm_steps`, and build the tokenizer's engine."
-        self.warm_steps()
-        if self.encoder:
-            self.encoder.warm()
+    def _keys(self, table: pa.Table) -> Keys:
+        return make_keys(self.spec.seed, table[ROW].to_numpy(), table[COPY].to_numpy())
 
-    def layout(self, selected: pa.Schema) -> tuple[Features, pa.Schema]:
-        "The features and the schema of the result, for selected rows of this schema."
-        layout = self._layout
-        if layout is None or not layout[0].equals(selected, check_metadata=True):
-            known = Features.from_arrow_schema(selected)
-            features = Features({name: known[name] for name in known if not is_hidden(name)})
-            added = self.task.features(selected, self.encoder)
-            added = with_example(added, self.changes_rows)
-            for name in features.keys() & added.keys() - {*self.task.reads.inputs, *self.task.reads.labels}:
-                raise InputError(f"The result has a column {name!r} of its own; rename that column of the input.")
-            features.update(added)
-            layout = self._layout = selected, features, features.arrow_schema
-        return layout[1:]
-
-    def result_features(self, selected: pa.Schema) -> Features:
-        "The features of a whole split, which is packed if that was asked for."
-        if not self.packs:
-            return self.layout(selected)[0]
-        return Features.from_arrow_schema(pack_schema(self.task, self.plan.tokenizing))
+    def begin(self, table: pa.Table) -> TextBatch:
+        "The raw texts of some selected rows in this epoch."
+        batch = self.task.begin(table)
+        if batch.can_draw and self.split == "train" and COPY in table.column_names:  # finished rows have no keys
+            batch.draw(derive(self._keys(table), _DRAW, self.epoch))
+        return batch
 
     def trace(self, batch: TextBatch, cleaned: list[list[str]] | None = None) -> Iterator[str]:
         "Apply one step after the other to `batch`, and yield the name of each. `cleaned` spares the transformations."
-        spec, table = self.spec, batch.table
         yield RAW_TEXT
         if cleaned:
             batch.edit(cleaned, False)
-            yield from (f"metadata: {column}" for column in spec.metadatas)
+            yield from (f"metadata: {column}" for column in self.spec.metadatas)
         else:
-            for column, prefixes in metadata_prefixes(spec, table):
+            for column, prefixes in metadata_prefixes(self.spec, batch.table):
                 batch.prefix(prefixes)
                 yield f"metadata: {column}"
         if not self.steps:
             return
-        rows = batch.keys(make_keys(spec.seed, table[ROW].to_numpy(), table[COPY].to_numpy()))
+        rows = batch.keys(self._keys(batch.table))
         for position, (name, step) in enumerate(self.steps):
-            augmenting = position >= len(spec.transformations)
+            augmenting = position >= len(self.spec.transformations)
             if augmenting or not cleaned:
                 keys = derive(rows, self.epoch if augmenting else 0)
                 with batch.failing_by_row(), protecting(self._protected):
@@ -136,11 +124,71 @@ class TextStage:
             table[ROW], lambda at: self.task.texts(table.slice(at, 1))[0][0].as_py(), self.names.describe
         )
 
+# %% ../../../nbs/core/process/text_stage.ipynb #9181c3ee
+def _finished_features(plan: Plan, selected: pa.Schema, has_examples: bool) -> Features:
+    reads = plan.task.reads
+    added = with_example(plan.task.features(selected, plan.encoder), has_examples)
+    replaced = set(reads.inputs) - added.keys() if plan.task.traits.samples else set()
+    known = Features.from_arrow_schema(selected)
+    features = Features({name: known[name] for name in known if not is_hidden(name) and name not in replaced})
+    if clashes := sorted(features.keys() & added.keys() - {*reads.inputs, *reads.labels}):
+        raise InputError(f"The result has a column {clashes[0]!r} of its own; rename that column of the input.")
+    features.update(added)
+    return features
+
+# %% ../../../nbs/core/process/text_stage.ipynb #2b299ac4
+TOKENIZATION = "tokenization"
+
+
+def _already_cleaned(batch: TextBatch) -> list[list[str]] | None:
+    "The texts after the transformations, if selection had to run those."
+    columns = [batch.table[name] for name in cleaned_columns(batch.table)]
+    if not batch.is_plain or any(column.null_count for column in columns):
+        return None
+    return list(map(strings_of, columns))
+
+
+class TextStage(_TextSteps):
+    "Turns selected rows of `split` into finished ones. If the plan has no encoder, it stops at the text."
+
+    def __init__(self, plan: Plan, split: str, names: RowNames | None = None) -> None:
+        super().__init__(plan, split, names)
+        self.encoder = encoder = plan.encoder
+        self.packs = bool(encoder and encoder.options.pack)
+        self.changes_rows = bool(encoder and (encoder.drops or changes_rows(plan.task, encoder)))
+        self._layout: tuple[pa.Schema, Features, pa.Schema] | None = None
+
+    @property
+    def regroups(self) -> bool:
+        "Whether the number of finished rows is known only after tokenization."
+        return self.packs or self.changes_rows
+
+    def warm(self) -> None:
+        "`warm_steps`, and build the tokenizer's engine."
+        self.warm_steps()
+        if self.encoder:
+            self.encoder.warm()
+
+    def layout(self, selected: pa.Schema) -> tuple[Features, pa.Schema]:
+        "The features and the schema of the result, for selected rows of this schema."
+        layout = self._layout
+        if layout is None or not layout[0].equals(selected, check_metadata=True):
+            features = _finished_features(self.plan, selected, self.changes_rows)
+            layout = self._layout = selected, features, features.arrow_schema
+        return layout[1:]
+
+    def result_features(self, selected: pa.Schema) -> Features:
+        "The features of a whole split, which is packed if that was asked for."
+        if not self.packs:
+            return self.layout(selected)[0]
+        return Features.from_arrow_schema(pack_schema(self.task, self.plan.tokenizing))
+
     def __call__(self, table: pa.Table) -> tuple[pa.Table, Tally]:
-        tally, size = Tally(), len(table)
+        tally = Tally()
+        size = len(table)
         with self.naming(table):
-            batch = self.task.begin(table)
-            for name in islice(self.trace(batch, _already_cleaned(table)), 1, None):
+            batch = self.begin(table)
+            for name in islice(self.trace(batch, _already_cleaned(batch)), 1, None):
                 tally.record(self.split, name, size, size)
             made, rows = finished_rows(self.task, batch, self.encoder, tally.of(self.split))
         _, schema = self.layout(table.schema)
@@ -153,7 +201,8 @@ class TextStage:
             tally.of(self.split).histogram(WINDOWS, np.bincount(made[EXAMPLE].to_numpy()))
         if self.encoder:
             tally.record(self.split, TOKENIZATION, size, len(finished))
-            tally.note(self.split, ENGINE + self.encoder.engine_note, size * bool(self.encoder.engine_note))
+        if self.encoder and self.encoder.engine_note:
+            tally.note(self.split, ENGINE + self.encoder.engine_note, size)
         return finished, tally
 
     def numbered(self, finished: pa.Table, first: int) -> pa.Table:
@@ -182,9 +231,9 @@ class TextStage:
         if not self.packs:
             yield from finished
             return
-        encoder, schema = self.plan.tokenizing, self.result_features(pa.schema([])).arrow_schema
+        schema = self.result_features(pa.schema([])).arrow_schema
         counts = (tally or Tally()).of(self.split)
-        for table in packed(finished, encoder, schema):
+        for table in packed(finished, self.plan.tokenizing, schema):
             counts.note(PACKS, len(table))
             counts.note(PACKED_TOKENS, pc.sum(pc.list_value_length(table["input_ids"])).as_py())
             yield table.cast(schema)

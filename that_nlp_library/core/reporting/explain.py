@@ -85,7 +85,7 @@ def _traced(
     stage: TextStage, row: pa.Table, title: str, notes: list[str], stored: pa.Table | None = None
 ) -> Explanation:
     with stage.naming(row):
-        task, batch = stage.task, stage.task.begin(row)
+        task, batch = stage.task, stage.begin(row)
         steps = [[name, *("\n".join(texts) for texts in batch.columns)] for name in stage.trace(batch)]
         made = task.finish(batch, stage.encoder, (tally := Tally()).of(stage.split))
     result = Explanation(title, notes, pd.DataFrame(steps, columns=["step", *text_names(len(batch.columns))]))

@@ -318,16 +318,16 @@ class LabelledTexts(Task):
         features.update(self._label_maker.features if label_column(0) in selected.names else {})
         return features
 
+    def _labels(self, batch: TextBatch, counts: SplitCounts) -> dict[str, Any]:
+        if label_column(0) not in batch.table.column_names:
+            return {}
+        is_wide = any(head.multi and len(head.classes) > 1000 for head in self.heads)
+        if is_wide and not (self._label_maker.sparse or self.mode.inferring):
+            counts.note(DENSE_LABELS, len(batch.table))
+        return self._label_maker([batch.table[label_column(i)].combine_chunks() for i in range(len(self.heads))])
+
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
-        columns = dict(zip(self.reads.inputs, batch.arrays(), strict=True))
-        if label_column(0) in batch.table.column_names:
-            is_wide = any(head.multi and len(head.classes) > 1000 for head in self.heads)
-            if is_wide and not (self._label_maker.sparse or self.mode.inferring):
-                counts.note(DENSE_LABELS, len(batch.table))
-            columns |= self._label_maker(
-                [batch.table[label_column(i)].combine_chunks() for i in range(len(self.heads))]
-            )
-        return Finished(columns)
+        return Finished(dict(zip(self.reads.inputs, batch.arrays(), strict=True)) | self._labels(batch, counts))
 
     def _batch_labels(self, columns: dict[str, pa.Array]) -> dict[str, Any]:
         sparse = {

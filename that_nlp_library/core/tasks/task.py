@@ -81,6 +81,7 @@ class Traits(NamedTuple):
     totals: Mapping[str, str] = {}  # for a count that the report gives as a share: of "rows", or of which count
     limits: Mapping[str, Limit] = {}  # for a count that can make the rows unfit for training
     labelled_flag: str | None = None  # a hidden column that marks the rows with labels; a test set of none drops it
+    samples: bool = False  # whether a finished row has several texts, drawn in each epoch, in place of an input
 
     def check_counts(self, noted: Mapping[str, int]) -> None:
         "Raise if a count is past its limit."
@@ -219,7 +220,9 @@ def token_columns(task: Task, encoder: Encoder) -> list[str]:
 
 def on_finished_rows(task: Task) -> Task | None:
     "The task that tokenizes rows which were finished without a tokenizer; None if the steps must run again."
-    return None if task.labelling.is_on_tokens else changed(task, head_specs=(), heads=())
+    if task.labelling.is_on_tokens or task.traits.samples:
+        return None
+    return changed(task, head_specs=(), heads=())
 
 
 def check_encoder(task: Task, encoder: Encoder) -> None:

@@ -22,6 +22,8 @@ from ..base.user_functions import RowFailure
 class TextBatch:
     "The texts of some selected rows, between two steps."
 
+    can_draw = False  # whether some rows have several texts to choose from
+
     def __init__(self, table: pa.Table, columns: list[list[str]], owners: NDArray[Any] | None = None) -> None:
         self.table, self.columns = table, columns
         self._unchanged: tuple[Any, list[Any]] = None, []
@@ -44,6 +46,9 @@ class TextBatch:
         batch = cls(table, list(map(strings_of, arrays)))
         batch._unchanged = batch.columns, arrays
         return batch
+
+    def draw(self, keys: Keys) -> None:
+        "Choose each row's texts by its key. Train does so in each epoch, before the steps."
 
     def prefix(self, prefixes: list[str]) -> None:
         "Put each row's metadata in front of its first text."

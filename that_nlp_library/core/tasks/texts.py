@@ -6,59 +6,212 @@
 __all__ = ['Texts']
 
 # %% ../../../nbs/core/tasks/texts.ipynb #afa675b3
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-from datasets import Features
+import pyarrow.compute as pc
+from datasets import Features, Value
 
-from ..base.errors import InputError
-from ..base.tally import SplitCounts
+from ..base.arguments import is_collection, positive
+from ..base.columns import WantedColumns, require_columns
+from ..base.errors import InputError, InputTypeError
+from ..base.tally import LENGTHS, SplitCounts, Tally
+from ..read.read_options import ReadOptions
+from ..read.source import Source
+from .candidates import Candidates
 from .classification import LabelledTexts
-from .finished import BatchFormat, Finished, Shown, token_features
+from .finished import BatchFormat, Finished, Shown, taken, token_features
 from .model_needs import ModelNeeds
+from .task import TaskColumns, Traits
 from .text_batch import TextBatch
+from .text_lists import ListBatch, as_cells, first_texts, has_lists
 from ..tokens.encoder import Encoder
 
-# %% ../../../nbs/core/tasks/texts.ipynb #0d99e8c8
+# %% ../../../nbs/core/tasks/texts.ipynb #7aab3184
+def _by_column(argument: str, given: Any, columns: Sequence[str]) -> tuple[tuple[str, Any], ...]:
+    if not isinstance(given, Mapping | None):
+        example = {columns[-1]: "passage: " if argument == "prefixes" else 8}
+        raise InputTypeError(f"{argument} is a dict by column, such as {example}, and not {given!r}.", argument)
+    given = given or {}
+    require_columns(given, columns, f"this Texts, but {argument} names it")
+    pairs = [(name, given[name]) for name in columns if name in given]
+    if argument != "prefixes":
+        return tuple((name, positive(f"{argument}[{name!r}]", number)) for name, number in pairs)
+    if not all(isinstance(prefix, str) for _, prefix in pairs):
+        raise InputTypeError(f"prefixes has a text for each column, and not {given!r}.", argument)
+    return tuple(pairs)
+
+# %% ../../../nbs/core/tasks/texts.ipynb #ab4e87f7
+@dataclass(frozen=True)
+class _TextColumns(LabelledTexts):
+    "Columns whose cells are a text or a list of texts."
+
+    @property
+    def reads(self) -> TaskColumns:
+        return super().reads._replace(verbatim=self.columns)
+
+    def _among(self, present: Collection[str]) -> list[str]:
+        "The columns that some rows have. If they have none, the question is about any rows."
+        return [name for name in self.columns if name in present] or list(self.columns)
+
+    def open(self, inp: Any, wanted: WantedColumns, options: ReadOptions) -> Source:
+        wanted = wanted._replace(text=[name for name in wanted.text if name not in self.columns])
+        if not self.mode.inferring:
+            return super().open(inp, wanted, options)
+        own = [name for name in wanted.needed if name in self.columns]
+        others = [name for name in wanted.needed if name not in own]
+        source = super().open(inp, wanted._replace(needed=others, optional=[*own, *wanted.optional]), options)
+        if own and set(own).isdisjoint(source.columns):
+            return super().open(inp, wanted, options)  # its error lists the columns that there are
+        return source
+
+    def from_raws(self, content: Any) -> dict[str, list[Any]]:
+        if not isinstance(content, Mapping):
+            if len(self.columns) > 1:
+                raise InputError(f"Say which texts these are: pass a dict with some of the keys {list(self.columns)}.")
+            return super().from_raws(content)
+        are_rows = is_collection(content.get(self._among(content)[0]))
+        return {name: list(value) if are_rows and is_collection(value) else [value] for name, value in content.items()}
+
+    def screen(self, rows: Candidates) -> None:
+        for name in set(self.columns).intersection(rows.table.column_names):
+            holds_lists = hasattr(rows.table[name].type, "value_field")
+            cells = as_cells(rows.whole_column(name, pa.list_(pa.string()) if holds_lists else pa.string()))
+            rows.table = rows.table.set_column(rows.table.column_names.index(name), name, cells)
+        super().screen(rows)
+
+    def texts(self, selected: pa.Table) -> list[pa.ChunkedArray]:
+        return [first_texts(selected[name]) for name in self._among(selected.column_names)]
+
+    def identity(self, selected: pa.Table) -> list[pa.ChunkedArray]:
+        return [first_texts(selected[self._among(selected.column_names)[0]])]
+
+# %% ../../../nbs/core/tasks/texts.ipynb #5d066b22
+def _cut_texts(column: str) -> str:
+    return f"texts of {column!r} cut by max_lengths"
+
+
+def _encoded_up_to(
+    length: int, column: str, texts: list[str], encoder: Encoder, counts: SplitCounts
+) -> dict[str, pa.Array]:
+    seen = Tally()
+    outputs, _ = encoder.cutting_at(length).encode([texts], seen.of(counts.split))
+    counts.tally.merge(seen)
+    sizes = seen.histograms[counts.split, LENGTHS]
+    counts.note(_cut_texts(column), sum(rows for size, rows in sizes.items() if size > length))
+    return outputs
+
+# %% ../../../nbs/core/tasks/texts.ipynb #9e9b783e
+_TOO_FEW = "rows with fewer texts than samples, which are repeated"
+_TOO_LONG = "too long for max_lengths"
+
+
 @dataclass(frozen=True, init=False)
-class Texts(LabelledTexts):
+class Texts(_TextColumns):
     "Several texts that are tokenized apart, as `query_input_ids` and so on. Labels are optional."
+
+    samples: tuple[tuple[str, int], ...] = ()
+    prefixes: tuple[tuple[str, str], ...] = ()
+    max_lengths: tuple[tuple[str, int], ...] = ()
 
     def __init__(
         self,
-        *columns: str,  # the columns of text; metadata goes in front of the first
+        *columns: str,  # the columns of text, or of lists of texts; metadata goes in front of the first
+        samples: Mapping[str, int] | None = None,  # column -> how many of its texts a row has, as `neg_1` and so on
+        prefixes: Mapping[str, str] | None = None,  # column -> what goes in front of its texts, after all steps
+        max_lengths: Mapping[str, int] | None = None,  # column -> a length below `max_length`
     ) -> None:
-        if not columns or len(set(columns)) < len(columns) or not all(isinstance(name, str) for name in columns):
+        if not columns or not all(isinstance(name, str) for name in columns) or len(set(columns)) < len(columns):
             raise InputError(
                 f"Texts takes the names of different columns, as in Texts('query', 'positive'), not {columns}."
             )
-        vars(self)["columns"] = columns
+        options = {"samples": samples, "prefixes": prefixes, "max_lengths": max_lengths}
+        vars(self).update({name: _by_column(name, given, columns) for name, given in options.items()}, columns=columns)
+        if clashes := [name for name, column in self._outputs(columns) if name != column and name in columns]:
+            raise InputError(f"samples makes a column {clashes[0]!r}; rename that column of the input.", "samples")
 
-    def identity(self, selected: pa.Table) -> list[pa.ChunkedArray]:
-        return self.texts(selected)[:1]
+    def _outputs(self, present: Collection[str]) -> list[tuple[str, str]]:
+        "The name of each text of a finished row, with the column that it comes from."
+        samples = dict(self.samples)
+        outputs = []
+        for column in self._among(present):
+            numbered = [f"{column}_{number}" for number in range(1, samples.get(column, 0) + 1)]
+            outputs += [(name, column) for name in numbered or [column]]
+        return outputs
 
-    def _for_each_text(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
-        return {f"{column}_{name}": value for column in self.columns for name, value in outputs.items()}
+    def _for_each_text(self, present: Collection[str], values: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"{text}_{name}": value for text, _ in self._outputs(present) for name, value in values.items()}
 
-    def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
-        return Features(
-            super().features(selected, encoder) | self._for_each_text(token_features(encoder) if encoder else {})
-        )
-
-    def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
-        columns = super().finish(batch, encoder, counts).columns
-        for column, texts in zip(self.columns, batch.columns, strict=True):
-            outputs = encoder.encode([texts], counts)[0] if encoder else {}
-            columns |= {f"{column}_{name}": values for name, values in outputs.items()}
-        return Finished(columns)
-
-    def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
-        return replace(super().batch_format(encoder, columns), fills=self._for_each_text(encoder.fills))
+    @property
+    def traits(self) -> Traits:
+        single = [column for column, _ in self.max_lengths if column not in dict(self.samples)]
+        totals = dict.fromkeys([_TOO_FEW, *map(_cut_texts, single)], "rows")
+        return super().traits._replace(totals=totals, samples=bool(self.samples))
 
     def model_needs(self, encoder: Encoder) -> ModelNeeds:
+        for column, length in self.max_lengths:
+            if encoder.limit and length > encoder.limit:
+                raise InputError(
+                    f"max_lengths gives {column!r} {length} tokens, but max_length is {encoder.limit}. Make max_length "
+                    "that of the longest texts.",
+                    "max_lengths",
+                    "max_length",
+                )
         return super().model_needs(encoder)._replace(kind="TextEncoding")
 
+    def begin(self, selected: pa.Table) -> TextBatch:
+        columns = self._among(selected.column_names)
+        has_first = self.columns[0] in columns
+        if has_first and not self.samples and not any(has_lists(selected[name]) for name in columns):
+            return super().begin(selected)
+        return ListBatch(selected, {name: dict(self.samples).get(name, 1) for name in columns}, has_first)
+
+    def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
+        texts = {name: Value("string") for name, _ in self._outputs(selected.names)}
+        labels = {name: kind for name, kind in super().features(selected, encoder).items() if name not in self.columns}
+        tokens = self._for_each_text(selected.names, token_features(encoder)) if encoder else {}
+        return Features(texts | labels | tokens)
+
+    def _tokenized(self, batch: TextBatch, encoder: Encoder, counts: SplitCounts) -> tuple[dict[str, Any], Any]:
+        "The tokenizer's outputs for each text, and whether each row's texts have at most their `max_lengths`."
+        columns = {}
+        fits = np.ones(len(batch.table), bool)
+        for (name, column), texts in zip(self._outputs(batch.table.column_names), batch.columns, strict=True):
+            if prefix := dict(self.prefixes).get(column):
+                texts = [prefix + text for text in texts]
+            length = dict(self.max_lengths).get(column)
+            if length is None:
+                outputs, _ = encoder.encode([texts], counts)
+            elif encoder.drops and not self.mode.inferring:
+                outputs, _ = encoder.cutting_at(length).uncut().encode([texts], counts)
+                fits &= pc.list_value_length(outputs["input_ids"]).to_numpy() <= length
+            else:
+                outputs = _encoded_up_to(length, column, texts, encoder, counts)
+            columns |= {f"{name}_{output}": values for output, values in outputs.items()}
+        return columns, fits
+
+    def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
+        names = [name for name, _ in self._outputs(batch.table.column_names)]
+        columns = dict(zip(names, batch.arrays(), strict=True)) | self._labels(batch, counts)
+        if isinstance(batch, ListBatch):
+            counts.note(_TOO_FEW, batch.rows_with_too_few())
+        if encoder is None:
+            return Finished(columns)
+        tokens, fits = self._tokenized(batch, encoder, counts)
+        if not (encoder.drops and self.max_lengths):
+            return Finished(columns | tokens)
+        counts.drop(_TOO_LONG, fits)
+        rows = np.flatnonzero(fits)
+        return Finished(taken(columns | tokens, rows), rows)
+
+    def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
+        fills = self._for_each_text(self.columns, encoder.fills)
+        present = {name: fill for name, fill in fills.items() if name in columns}
+        return replace(super().batch_format(encoder, columns), fills=present or fills)
+
     def explain(self, row: Mapping[str, Any]) -> Shown:
-        return Shown({column: row[f"{column}_input_ids"] for column in self.columns})
+        names = [name for name, _ in self._outputs(self.columns) if f"{name}_input_ids" in row]
+        return Shown({name: row[f"{name}_input_ids"] for name in names})

@@ -152,6 +152,14 @@ class Encoder:
         encoder.model_limit = None
         return encoder
 
+    def cutting_at(self, length: int) -> "Encoder":
+        "A copy that cuts at another length, and pads to it if it pads."
+        encoder = copy(self)
+        encoder.template = self.template
+        encoder.length = length
+        encoder.limit = length
+        return encoder
+
     def _shared_room(self, first: NDArray[Any], second: NDArray[Any], room: int, strategy: str) -> list[Any]:
         return shared_room(first, second, room, strategy)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..tasks.heads import Head
 from ..tasks.model_needs import ModelNeeds
+from ..tasks.task import token_columns
 
 # %% ../../../nbs/core/training/targets.ipynb #01c29e10
 SINGLE_LABEL = "single_label_classification"
@@ -50,4 +51,6 @@ def goal_of(controller: Any) -> Goal:
     needs = plan.task.model_needs(encoder)
     targets = [_target(head, needs) for head in plan.task.labelling.outputs]
     kept = list(plan.spec.cols_to_keep)
-    return Goal(needs, targets, list(plan.task.reads.inputs), kept, encoder.fills["input_ids"], encoder.options.pack)
+    apart = [name.removesuffix("_input_ids") for name in token_columns(plan.task, encoder) if "_input_ids" in name]
+    texts = apart or list(plan.task.reads.inputs)
+    return Goal(needs, targets, texts, kept, encoder.fills["input_ids"], encoder.options.pack)
