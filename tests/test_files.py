@@ -217,19 +217,20 @@ def test_an_optional_column_may_be_in_some_files_only(save):
     assert [row["label"] for row in declared([bare, labelled, bare], ["text"], optional=["label"])] == [None, 1, None]
 
 
-@pytest.mark.parametrize("block_bytes", [999, 2**20])
 @pytest.mark.parametrize("value", ["2.5", "007", "5 or 6"])
-def test_a_later_value_that_breaks_the_type(save, block_bytes, value):
+def test_a_later_value_that_breaks_the_type(save, value):
     path = save("text,stars\n" + '"a\nb",1\n' * 10_000 + f"c,{value}\n")
-    with pytest.raises(ValueError, match=rf"data\.csv, line 20002: '{value}' in the column 'stars'.*column_types="):
-        declared(path, ["stars"], block_bytes)
-    assert declared(path, ["stars"], block_bytes, column_types={"stars": str})[-1] == {"stars": value}
+    said = rf"data\.csv, line 20002: '{value}' in the column 'stars'.*column_types="
+    for block_bytes in (9999, 2**20):
+        with pytest.raises(ValueError, match=said):
+            declared(path, ["stars"], block_bytes)
+        assert declared(path, ["stars"], block_bytes, column_types={"stars": str})[-1] == {"stars": value}
     assert str(read_table(path)[-1]["stars"]) == value
 
 
 def test_json_values_are_never_bent_to_fit(save):
     for first, later in [(1, 2.5), (1, True), (1, "1"), ([1], [1.5]), ({"a": 1}, {"a": 1, "b": 2}), (True, 2)]:
-        path = save(as_lines([{"x": first}] * 10_000 + [{"x": later}]), "a.jsonl")
+        path = save(as_lines([{"x": first}]) * 10_000 + as_lines([{"x": later}]), "a.jsonl")
         with pytest.raises(ValueError, match=r"line 10001.*column_types="):
             declared(path, ["x"])
 

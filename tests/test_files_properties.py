@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from that_nlp_library.core.read.file_tables import FileTables
 from that_nlp_library.core.read.read_options import ReadOptions
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BLOCKS = st.integers(1, 60) | st.just(2**20)
 SEPARATORS = st.sampled_from(",;\t|")
 CELLS = st.text('ab é,;\t|"\n\r\ufeff\0', max_size=6)
@@ -72,12 +73,14 @@ def test_any_text_is_parsed_as_the_csv_module_parses_it(read, pieces, block_byte
 def test_a_declaration_finds_its_header_under_any_title(read, rows, sep, quoting, title, order, block_bytes):
     table = [[row[index] for index in order] for row in [["Review  TEXT", " stars", "id"], *rows]]
     text = "".join(f"{line}\n" for line in title) + written(table, delimiter=sep, quoting=quoting)
+    declared = ["Review Text", "Stars", "ID"]
+    header_line = len(title) + 1
     try:
-        found = read(text, ["Review Text", "Stars", "ID"], block_bytes)
-    except ValueError as doubt:
-        assert f"header_line={len(title) + 1}" in str(doubt)
-    else:
-        assert found == expected_of(rows, 3)
+        found = read(text, declared, block_bytes)
+    except ValueError as doubt:  # the title looks like rows
+        assert any(sep in line for line in title) and f"header_line={header_line}" in str(doubt)
+        found = read(text, declared, block_bytes, header_line=header_line)
+    assert found == expected_of(rows, 3)
 
 
 @given(st.integers(2, 4), st.data(), SEPARATORS)

@@ -64,7 +64,7 @@ def test_no_file_of_a_folder_is_skipped(saved, tmp_path):
 
 
 def test_too_few_column_names_cut_no_text(saved):
-    with pytest.raises((ValueError, UserWarning), match="field"):
+    with pytest.raises(ValueError, match="columns= names 2 of the fields"):
         read_table(saved("a.csv", "a,Soft, and warm\nb,Thin, and cold\n"), columns=["label", "text"])
 
 
@@ -112,15 +112,20 @@ def test_numbers_as_json_text_work_with_filters(saved):
         (["['a']", "['a', 'b']"], "written as text", {"sup_types": "multilabel"}, ["a", "b"]),
         (["a", "b", "a,b"], "label_sep=','", {"sup_types": "multilabel", "label_sep": ","}, ["a", "b"]),
         ([0.25, 3.5], "regression", {"sup_types": "regression"}, []),
-        (["10", "2"], "sorts before", {"label_tfm_dict": {"label": int}}, [2, 10]),
-        (["a", "None"], "missing label", {"class_names_predefined": ["a", "None"]}, ["a", "None"]),
-        (["é", "e\u0301"], "Unicode form", {"label_tfm_dict": {"label": lambda name: "é"}}, ["é"]),
+        (["a", "NaN"], "missing label", {"class_names_predefined": ["a", "NaN"]}, ["a", "NaN"]),
     ],
 )
 def test_a_doubt_is_named_and_its_advice_works(values, said, fix, classes):
-    with pytest.warns(UserWarning, match=said):
+    with pytest.raises(ValueError, match=said):
         run(with_labels(values))
     assert run(with_labels(values), **fix)[0].label_lists == [classes]
+
+
+@pytest.mark.parametrize(
+    ("values", "classes"), [(["10", "2"], ["2", "10"]), (["a", "None"], ["None", "a"]), (["é", "é", "e\u0301"], ["é"])]
+)
+def test_classes_with_one_reading_get_it(values, classes):
+    assert run(with_labels(values))[0].label_lists == [classes]
 
 
 def test_vectors_are_not_the_classes_0_and_1():
@@ -148,8 +153,10 @@ def test_a_filter_that_loses_a_class():
 
 
 def test_a_class_of_the_test_set_alone():
-    with pytest.warns(UserWarning, match="shift"):
-        run(with_labels(["b", "c"]) | {"test": {"text": ["new"], "label": ["a"]}})
+    with pytest.warns(UserWarning, match="none of the classes"):
+        tdc, rows = run(with_labels(["b", "c"]) | {"test": {"text": ["new"], "label": ["a"]}})
+    assert (tdc.label_lists, list(rows["label"])) == ([["b", "c"]], [0, 1])
+    assert tdc.main_ddict["test"]["label"][:] == [-1]
 
 
 def test_a_test_set_has_one_row_for_each_row(saved):

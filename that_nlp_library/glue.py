@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api/glue.ipynb #7d180a11
 _HUB_NAME = "nyu-mll/glue"
-
-
 _HUB_RETRIES = 5  # that the Hub's client makes by itself of a busy server; they count among ours
 
 
@@ -50,7 +48,8 @@ def _from_hub(task: GlueTask, split: str, retries: int) -> datasets.Dataset:
             if not _is_transient(error):
                 raise
             status = _status(error)
-            attempt += _HUB_RETRIES if status else 0
+            if status:
+                attempt += _HUB_RETRIES
             is_final = status is not None and status < 500 and status not in (408, 429)
             if attempt >= retries or is_final or datasets.config.HF_HUB_OFFLINE:
                 raise ConnectionError(
@@ -74,7 +73,7 @@ def _is_transient(error: BaseException) -> bool:
     # `datasets` reports an unreachable Hub as a file that is not found.
     return error.__context__ is not None and _is_transient(error.__context__)
 
-
+# %% ../nbs/api/glue.ipynb #8d0ab37c
 _WORDS = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 
 
@@ -89,7 +88,7 @@ def _made_up(task: GlueTask, rows: int, length: int, seed: int | None) -> dict[s
 
 
 def _made_up_tokenizer() -> Any:
-    "Its few ids, and its lack of token types, suit any model."
+    "A tokenizer for the made-up words. Any model accepts its few ids, and it gives no token types."
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
@@ -102,9 +101,9 @@ def _made_up_tokenizer() -> Any:
         tokenizer_object=backend, pad_token="[PAD]", model_input_names=["input_ids", "attention_mask"]
     )
 
-
+# %% ../nbs/api/glue.ipynb #17209115
 def _agreed(label: str) -> str | None:
-    "MNLI writes a dash where its annotators did not agree."
+    "An MNLI label, or None for the dash that says that its annotators did not agree."
     return None if label.strip() == "-" else label
 
 
@@ -149,7 +148,10 @@ def glue_dataloader(
         raise InputError("Pass a tokenizer or its name. Only synthetic=True works without one.")
 
     rows: Any
-    texts, label, classes, extras = found.hub_texts, "label", list(found.classes), dict[str, Any]()
+    texts = found.hub_texts
+    label = "label"
+    classes = list(found.classes)
+    extras: dict[str, Any] = {}
     if synthetic:
         rows = _made_up(found, positive("synthetic_rows", synthetic_rows), max_seq_length, seed)
         tokenizer = _made_up_tokenizer() if tokenizer is None or isinstance(tokenizer, str) else tokenizer
@@ -157,7 +159,9 @@ def glue_dataloader(
         rows = _from_hub(found, split, max_network_retries)
         classes = getattr(rows.features.get("label"), "names", classes)
     else:
-        rows, texts, label = find_file(data_dir, found, split), found.file_texts, found.file_label
+        rows = find_file(data_dir, found, split)
+        texts = found.file_texts
+        label = found.file_label
         # CoLA's labelled files are the only ones without a header.
         columns = {"sentence": 3, "label": 1} if found.name == "cola" and split != "test" else None
         extras["read_options"] = {"sep": "\t", "quoting": False, "columns": columns, "column_types": {label: "str"}}

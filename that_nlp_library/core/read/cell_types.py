@@ -30,11 +30,24 @@ from that_nlp_library.core.read.numbers import (
 )
 from .read_options import ReadOptions
 
-# %% ../../../nbs/core/read/cell_types.ipynb #d2b15d96
+# %% ../../../nbs/core/read/cell_types.ipynb #ae11d559
 NAMED_TYPES = {"str": pa.string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
-_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
+def _is_text(type: pa.DataType) -> bool:
+    return bool(type in (pa.string(), pa.large_string(), pa.string_view()))
+
+
+def _is_number(type: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type) or pa.types.is_floating(type))
+
+
+def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    "The type that holds the values of both. It raises if there is none."
+    schemas = [pa.schema({"column": first}), pa.schema({"column": second})]
+    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+
+# %% ../../../nbs/core/read/cell_types.ipynb #d2b15d96
 def without(cells: Any, markers: Iterable[str]) -> Any:
     "`cells` in which the `markers` are missing."
     markers = set(markers)
@@ -47,20 +60,18 @@ def without(cells: Any, markers: Iterable[str]) -> Any:
 
 
 def _without_words(cells: Any) -> Any:
+    "`cells` in which the usual words for a missing number are missing."
     if isinstance(cells, list):
         return without(cells, MISSING_WORDS) if str in set(map(type, cells)) else cells
     return without(cells, MISSING_WORDS) if _is_text(cells.type) else cells
 
 
 def _trimmed(cells: pa.Array) -> pa.Array:
+    "`cells` without the spaces around them. A blank one is missing."
     cells = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.equal(cells, ""), pa.scalar(None, cells.type), cells)
 
-
-def _is_number(type: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(type) or pa.types.is_floating(type))
-
-
+# %% ../../../nbs/core/read/cell_types.ipynb #6ed338b4
 def _json_text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -72,16 +83,10 @@ def _json_array(values: list[Any]) -> pa.Array:
         raise TypeError  # Arrow would make true a number.
     return pa.array(values)
 
-
-def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    schemas = [pa.schema({"column": first}), pa.schema({"column": second})]
-    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-
-
-def _is_text(type: pa.DataType) -> bool:
-    return bool(type in (pa.string(), pa.large_string(), pa.string_view()))
-
 # %% ../../../nbs/core/read/cell_types.ipynb #3049b9e6
+_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)  # what a cell that does not fit raises
+
+
 @dataclass(frozen=True)
 class ColumnType:
     "The type of a column, and how text becomes a value of it."
@@ -97,7 +102,8 @@ class ColumnType:
             return cells.cast(self.type)
         if not _is_number(self.type):
             return _trimmed(cells).cast(self.type)
-        cells, marks = _trimmed(_without_words(cells)), self.marks.get(block.decimal_marks, block.decimal_marks)
+        cells = _trimmed(_without_words(cells))
+        marks = self.marks.get(block.decimal_marks, block.decimal_marks)
         if not (self.may_group or all_match(cells, plain_pattern(marks))):
             raise ValueError
         cells = as_plain_numbers(cells, marks)
@@ -195,7 +201,8 @@ class TypeGuess:
 
     def see(self, cells: Any, block: Block) -> None:
         "Take the next `cells` into account."
-        given, first = cells, 0
+        given = cells
+        first = 0  # the first row that counts
         cells = cells if self._options.lenient else _without_words(cells)
         if self.type == pa.null() and (first := _first_value(cells)) < 0:
             self._has_empty_lists |= isinstance(cells, list) and [] in cells
@@ -221,6 +228,7 @@ class TypeGuess:
             self._numbers += len(cells) - (cells.count(None) if isinstance(cells, list) else cells.null_count)
 
     def _see_why_text(self, cells: Any, block: Block, first: int) -> None:
+        "Note whether most cells are numbers, and where a word stands among them."
         if isinstance(cells, list):
             cells = pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
         cells = _trimmed(cells.cast(pa.string())) if _is_text(cells.type) else pa.array([], pa.string())
@@ -231,9 +239,9 @@ class TypeGuess:
             self.stray = block.place(first + row), cells[row].as_py()
 
     def _see_texts(self, cells: pa.Array, block: Block, first: int) -> pa.DataType:
-        "Whole numbers, as long as the cells may be numbers at all: `result` knows whether they have fractions."
+        "`int64` if the cells may be numbers, and `string` if not. Whether they have fractions is left to `result`."
         is_whole = matches(cells, WHOLE)
-        cells.filter(is_whole).cast(pa.int64())  # A longer one is a code.
+        cells.filter(is_whole).cast(pa.int64())  # raises past 64 bits, which makes the column text
         if not len(others := pc.unique(cells.filter(pc.invert(is_whole)))):
             return pa.int64()
         usual = block.decimal_marks

@@ -104,6 +104,7 @@ def _data_lines(lines: Iterable[bytes]) -> list[list[bytes]]:
 
 
 def _counts_words(sentence: list[Fields], field: int) -> bool:
+    "Whether `field` counts up from 0 or 1, while the fields before it stay the same."
     words = [word for word in sentence if not _NO_WORD_NUMBER.fullmatch(word[0])]
     if not words or any(len(word) < field + 2 or word[:field] != words[0][:field] for word in words):
         return False
@@ -112,6 +113,7 @@ def _counts_words(sentence: list[Fields], field: int) -> bool:
 
 
 def _number_field(sentences: list[list[Fields]], width: int) -> int | None:
+    "The field that counts the words in most sentences, if there is one."
     longer = [sentence for sentence in sentences if len(sentence) > 1]
     if width == 2 and any(_SCHEME_TAG.fullmatch(sentence[0][-1]) for sentence in sentences):
         return None
@@ -143,7 +145,7 @@ def _tag_field(columns: list[list[bytes]], word: int, numbered: bool, source: st
         "columns",
     )
 
-
+# %% ../../../nbs/core/read/conll_layouts.ipynb #363f8455
 def _bar_layout(sentences: list[list[bytes]]) -> ConllLayout | None:
     lines = [line.split() for sentence in sentences for line in sentence]
     bars = [item.count(b"|") for items in lines for item in items]
@@ -153,15 +155,6 @@ def _bar_layout(sentences: list[list[bytes]]) -> ConllLayout | None:
     return ConllLayout(width, {"tokens": 0, "tags": width - 1}, bars=True, one_line=len(bars) > len(lines))
 
 # %% ../../../nbs/core/read/conll_layouts.ipynb #57aee6d5
-_PLUS_HEADER = re.compile(rb"#\s*global\.columns\s*=(.*)")
-_CONLLU_NAMES = {"form": "tokens", "lemma": "lemmas"}
-
-
-def _conllu_layout(names: list[str], width: int) -> ConllLayout:
-    positions = {_CONLLU_NAMES.get(name, name): at for at, name in enumerate(names) if name != "id"}
-    return ConllLayout(width, positions, numbered=names[0] == "id")
-
-
 def _found_layout(sentences: list[list[bytes]], given: dict[str, int], source: str) -> ConllLayout:
     split = [split_fields(line) for sentence in sentences for line in sentence]
     outside = [fields for fields in split if fields[-1] == b"O"]  # their tag holds no space
@@ -182,8 +175,22 @@ def _found_layout(sentences: list[list[bytes]], given: dict[str, int], source: s
     tag = None if given else _tag_field(columns, word, numbered, source)
     positions = {"tokens": word} if tag is None else {"tokens": word, "tags": tag}
     return ConllLayout(
-        width, positions, numbered, numbered, bracketed=frozenset(bracketed), tags=frozenset(columns[-1])
+        width,
+        positions,
+        picked=numbered,
+        numbered=numbered,
+        bracketed=frozenset(bracketed),
+        tags=frozenset(columns[-1]),
     )
+
+# %% ../../../nbs/core/read/conll_layouts.ipynb #46193a75
+_PLUS_HEADER = re.compile(rb"#\s*global\.columns\s*=(.*)")
+_CONLLU_NAMES = {"form": "tokens", "lemma": "lemmas"}
+
+
+def _conllu_layout(names: list[str], width: int) -> ConllLayout:
+    positions = {_CONLLU_NAMES.get(name, name): at for at, name in enumerate(names) if name != "id"}
+    return ConllLayout(width, positions, numbered=names[0] == "id")
 
 
 def find_layout(

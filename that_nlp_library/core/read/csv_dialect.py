@@ -40,14 +40,16 @@ def _private_csv() -> Any:
 
 csv = _private_csv()
 
-# %% ../../../nbs/core/read/csv_dialect.ipynb #93cb9cf1
+# %% ../../../nbs/core/read/csv_dialect.ipynb #844959a4
 _SEPARATORS = ",;\t|"
 _HEAD_BYTES = 2**16
 
 
 def _first_lines(file: InputFile) -> list[bytes]:
+    "Enough lines to find the header. Of very long lines, fewer will do."
     lines: list[bytes] = []
-    enough, size = HEAD_ROWS + (file.options.header_line or 0), 0
+    enough = HEAD_ROWS + (file.options.header_line or 0)
+    size = 0
     with closing(file.lines(size=_HEAD_BYTES)) as blocks:
         for _, data in blocks:
             lines += data.splitlines(keepends=True)
@@ -59,7 +61,7 @@ def _first_lines(file: InputFile) -> list[bytes]:
         raise file.empty()
     return lines[:enough]
 
-
+# %% ../../../nbs/core/read/csv_dialect.ipynb #93cb9cf1
 @dataclass(frozen=True)
 class _Split:
     "The first lines, split by one separator."
@@ -73,8 +75,10 @@ class _Split:
 def _split(
     lines: Sequence[str], sep: str, options: ReadOptions, header_line: int | None, spaced: bool = False
 ) -> _Split:
-    "A line that cannot be read with quotes is read without, so that a stray quote in a title hides nothing."
-    rows, starts, misquoted = [], [0], 0
+    "The rows of `lines`. None of those above `header_line` runs on into it."
+    rows = []
+    starts = [0]
+    misquoted = 0
     while (start := starts[-1]) < len(lines):
         stop = header_line - 1 if header_line and start < header_line - 1 else len(lines)
         reader = csv.reader(
@@ -83,7 +87,9 @@ def _split(
         try:
             row = None if options.quoting is False else next(reader)
         except csv.Error:
-            row, misquoted = None, misquoted + (sep != "\t")
+            row = None
+            if sep != "\t":  # between tabs, a bare quote is common
+                misquoted += 1
         if row is None or (sep == "\t" and reader.line_num > 1 and lines[start].count(sep) + 1 >= len(row) > 1):
             row = next(csv.reader(lines[start : start + 1], delimiter=sep, quoting=csv.QUOTE_NONE))
             starts.append(start + 1)
@@ -94,7 +100,8 @@ def _split(
 
 # %% ../../../nbs/core/read/csv_dialect.ipynb #f4f98842
 def _rate_headerless(split: _Split, start: int, options: ReadOptions, is_usual: bool) -> tuple[float, ...]:
-    rows, least = [row for row in split.rows[start:] if not is_blank(row)], max(options.positions.values()) + 1
+    rows = [row for row in split.rows[start:] if not is_blank(row)]
+    least = max(options.positions.values()) + 1  # the fields that columns= needs
     if not rows or (least == 1 and not isinstance(options.columns, dict)):
         return (is_usual,)
     width, count = Counter(map(len, rows)).most_common(1)[0]
@@ -106,15 +113,17 @@ def _rate_headerless(split: _Split, start: int, options: ReadOptions, is_usual: 
         is_even and not is_prose,
         is_usual and splits_any,
         width == least,
-        count * (width > 1),
+        count if width > 1 else 0,
         splits_any,
         is_usual,
     )
 
-
+# %% ../../../nbs/core/read/csv_dialect.ipynb #7b0420c8
 def _rate(split: _Split, file: InputFile, wanted: Sequence[str], usual: str) -> tuple[tuple[float, ...], int | None]:
     "How well `split` fits, and the index of its header. The first figure counts the declared names in that header."
-    rows, options, is_usual = split.rows, file.options, split.sep == usual
+    rows = split.rows
+    options = file.options
+    is_usual = split.sep == usual
     header = split.starts.index(options.header_line - 1) if options.header_line else None
     if options.columns is not None:
         return (0, *_rate_headerless(split, header or 0, options, is_usual)), header
@@ -129,7 +138,35 @@ def _rate(split: _Split, file: InputFile, wanted: Sequence[str], usual: str) -> 
         return (found, width > 1 and even >= 0.8, -split.starts[header], width > 1, even, is_usual), header
     return (0, even >= 0.8, -split.starts[header], width > 1, even, is_usual, width), header
 
+# %% ../../../nbs/core/read/csv_dialect.ipynb #598f6928
+def _separators(lines: Sequence[str], file: InputFile, wanted: Sequence[str], usual: str) -> Sequence[str]:
+    "The separators that are worth a try. Where lines are very long, their starts will do to choose one."
+    options = file.options
+    seps = options.sep or [sep for sep in _SEPARATORS if sep == usual or any(sep in line for line in lines)]
+    if all(len(line) <= _HEAD_BYTES for line in lines):
+        return seps
+    starts = [line if len(line) <= _HEAD_BYTES else line[:_HEAD_BYTES].rstrip("\r") + "\n" for line in lines]
+    return [max(seps, key=lambda sep: _rate(_split(starts, sep, options, options.header_line), file, wanted, usual)[0])]
 
+
+def _best_split(
+    lines: Sequence[str], file: InputFile, wanted: Sequence[str], usual: str
+) -> tuple[_Split, int | None, int]:
+    "The best split, the index of its header, and the number of declared names in that."
+    options = file.options
+    seps = _separators(lines, file, wanted, usual)
+    splits = [_split(lines, sep, options, options.header_line) for sep in seps]
+    rated = [(*_rate(split, file, wanted, usual), split) for split in splits]
+    rating, header, split = max(rated, key=lambda entry: entry[0])
+    if rating[0] < len(wanted) and not options.header_line and options.columns is None:
+        for sep in seps:
+            line, found = declared_header([_split([line], sep, options, None).rows[0] for line in lines], wanted)
+            if found > rating[0] and lines[line].count(sep):
+                split = _split(lines, sep, options, line + 1)
+                rating, header = _rate(split, file, wanted, usual)
+    return split, header, int(rating[0])
+
+# %% ../../../nbs/core/read/csv_dialect.ipynb #d3916265
 def _is_spaced(lines: Sequence[str], sep: str) -> bool:
     "Whether a header and the `lines` below it were typed with a space after each separator."
     unquoted = re.sub('"[^"]*"', '"', "".join(lines))
@@ -142,7 +179,7 @@ class Dialect:
     "How a delimited file is written."
 
     sep: str
-    spaced: bool
+    spaced: bool  # whether a space follows each separator
     layout: Layout
     offset: int  # where the data starts
     declared_names: int  # how many of them the header has
@@ -152,48 +189,36 @@ class Dialect:
 
 def find_dialect(file: InputFile, wanted: Sequence[str], usual_sep: str) -> Dialect:
     "The dialect of `file`, whose header should have the names `wanted`."
-    options, raw = file.options, _first_lines(file)
+    options = file.options
+    raw = _first_lines(file)
     if options.header_line and not b"".join(raw[options.header_line - 1 : options.header_line]).strip():
         raise ReadError(
             f"{file.name} has nothing on line {options.header_line}. Check header_line=, which counts from 1.",
             "header_line",
         )
     lines = [line.decode() for line in raw]
-    seps = options.sep or [sep for sep in _SEPARATORS if sep == usual_sep or any(sep in line for line in lines)]
-    if any(len(line) > _HEAD_BYTES for line in lines):  # The starts of very long lines will do to choose a separator.
-        starts = [line if len(line) <= _HEAD_BYTES else line[:_HEAD_BYTES].rstrip("\r") + "\n" for line in lines]
-        seps = [
-            max(
-                seps,
-                key=lambda sep: _rate(_split(starts, sep, options, options.header_line), file, wanted, usual_sep)[0],
-            )
-        ]
-    splits = [_split(lines, sep, options, options.header_line) for sep in seps]
-    rated = [(*_rate(split, file, wanted, usual_sep), split) for split in splits]
-    rating, header, split = max(rated, key=lambda entry: entry[0])
-    if rating[0] < len(wanted) and not options.header_line and options.columns is None:
-        # A quote in the title may have run on to one further down, and hidden the header.
-        for sep in seps:
-            line, found = declared_header([_split([line], sep, options, None).rows[0] for line in lines], wanted)
-            if found > rating[0] and lines[line].count(sep):
-                split = _split(lines, sep, options, line + 1)
-                rating, header = _rate(split, file, wanted, usual_sep)
-    spaced = header is not None and _is_spaced(lines[split.starts[header] :], split.sep)
-    is_found = not options.header_line and (rating[0] or not wanted)
-    found_on = split.starts[header] + 1 if header is not None and is_found else None
+    split, header, declared_names = _best_split(lines, file, wanted, usual_sep)
     rows = list(split.rows)
-    if header is not None:  # Names are trimmed in any case, and a quote may follow the space.
-        own = lines[split.starts[header] : split.starts[header + 1]]
+    spaced = False
+    found_on = None
+    if header is not None:
+        first = split.starts[header]
+        spaced = _is_spaced(lines[first:], split.sep)
+        if not options.header_line and (declared_names or not wanted):
+            found_on = first + 1
+        # Names are trimmed in any case, and a quote may follow the space.
+        own = lines[first : split.starts[header + 1]]
         rows[header] = _split(own, split.sep, options, None, spaced=split.sep != " ").rows[0]
     layout = lay_out(rows, header, options)
-    return Dialect(
-        split.sep, spaced, layout, sum(map(len, raw[: split.starts[layout.start]])), int(rating[0]), rows, found_on
-    )
+    offset = sum(map(len, raw[: split.starts[layout.start]]))
+    return Dialect(split.sep, spaced, layout, offset, declared_names, rows, found_on)
 
 # %% ../../../nbs/core/read/csv_dialect.ipynb #8d2d3738
 def check_dialect(file: InputFile, dialect: Dialect) -> None:
     "Raise if the first rows can be read in another way too."
-    options, rows, layout = file.options, dialect.head, dialect.layout
+    options = file.options
+    rows = dialect.head
+    layout = dialect.layout
     if dialect.header_line:
         check_title(rows, layout.start - 1, dialect.header_line, file, declared=bool(dialect.declared_names))
     wrapped = [cell for row in rows if (cell := next((c for c in row if len(c) > 1 and c[0] == c[-1] == "'"), None))]
@@ -215,11 +240,8 @@ def check_dialect(file: InputFile, dialect: Dialect) -> None:
             "format",
         )
 
-# %% ../../../nbs/core/read/csv_dialect.ipynb #bc79a601
+# %% ../../../nbs/core/read/csv_dialect.ipynb #4bbbf5a0
 _VOTING_BYTES = 2**19
-_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\r\n]*+)'
-_QUOTED_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+(?:\r\n|\r|\n|\Z)")
-_LINE = re.compile(r"[^\r\n]*+(?:\r\n|\r|\n|\Z)")
 
 
 def _voting_text(file: InputFile, start: int) -> str:
@@ -230,21 +252,30 @@ def _voting_text(file: InputFile, start: int) -> str:
         for _, data in lines:
             if blocks or b'"' in data:
                 blocks.append(data)
-                size, quotes = size + len(data), quotes + data.count(b'"')
+                size += len(data)
+                quotes += data.count(b'"')
                 if size > _VOTING_BYTES + (file.options.max_row_bytes if quotes % 2 else 0):
                     break
     return b"".join(blocks).decode()
+
+# %% ../../../nbs/core/read/csv_dialect.ipynb #bc79a601
+_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\r\n]*+)'
+_QUOTED_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+(?:\r\n|\r|\n|\Z)")
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n|\r|\n|\Z)")
 
 
 def _count_votes(text: str, width: int) -> tuple[Counter[str], str]:
     "The votes, and a row that reads both ways if there is one."
     votes: Counter[str] = Counter()
-    position, doubtful = 0, ""
+    position = 0
+    doubtful = ""
     while position < len(text):
-        line, row = _LINE.match(text, position), _QUOTED_ROW.match(text, position)
+        line = _LINE.match(text, position)
+        row = _QUOTED_ROW.match(text, position)
         assert line is not None
         if '"' not in line[0]:
-            votes["no quotes"] += bool(line[0].strip())
+            if line[0].strip():
+                votes["no quotes"] += 1
         elif row is None:
             votes["bare"] += 1
         else:
@@ -262,7 +293,7 @@ def _count_votes(text: str, width: int) -> tuple[Counter[str], str]:
         position = (row or line).end()
     return votes, doubtful
 
-
+# %% ../../../nbs/core/read/csv_dialect.ipynb #f3f9d654
 def tabs_are_quoted(file: InputFile, dialect: Dialect) -> bool:
     "Whether the quotes of a tab-separated file enclose cells."
     votes, doubtful = _count_votes(_voting_text(file, dialect.offset), dialect.layout.width)

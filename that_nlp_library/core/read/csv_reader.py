@@ -6,7 +6,6 @@
 __all__ = ['regular_end', 'text_cells', 'CsvReader']
 
 # %% ../../../nbs/core/read/csv_reader.ipynb #5246f511
-from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -18,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from .byte_order_mark import has_mark
 from .csv_dialect import Dialect, check_dialect, csv, tabs_are_quoted
 from .input_file import Block, InputFile, Reader
 from .read_options import BadRows, ReadError
@@ -43,9 +43,6 @@ def regular_end(data: bytes, sep: str) -> int:
     return 0
 
 # %% ../../../nbs/core/read/csv_reader.ipynb #101f6e07
-_FIXES = "sep", "quoting", "quotechar", "escapechar", "columns", "header_line", "max_row_bytes"  # in the messages
-
-
 def _blank_rows(table: pa.Table) -> pa.ChunkedArray:
     return reduce(pc.and_, (pc.fill_null(pc.ascii_is_space(column), True) for column in table.columns))
 
@@ -57,14 +54,43 @@ def text_cells(rows: Sequence[Sequence[str]], positions: dict[str, int]) -> dict
         for name, position in positions.items()
     }
 
+# %% ../../../nbs/core/read/csv_reader.ipynb #e6bee59e
+_FIXES = "sep", "quoting", "quotechar", "escapechar", "columns", "header_line", "max_row_bytes"  # in the messages
+
+
+def _width_message(file: InputFile, dialect: Dialect, quoted: bool, offset: int, found: int) -> str:
+    sep = dialect.sep
+    fix = f"Put a cell that holds {sep!r} in double quotes" if quoted else "Check quoting="
+    return (
+        f"{file.name}, line {file.line_at(offset)}: too many fields, {found} where the table has "
+        f"{dialect.layout.width}. {fix}, or pass sep= if the separator is not {sep!r}, or quotechar= if "
+        "cells are in other quotes. If the header is short of a name, give all in columns=, with header_line=."
+    )
+
+
+def _quote_message(file: InputFile, offset: int, is_open: bool, is_long: bool) -> str:
+    if is_long:
+        fault = f"a quote is not closed within max_row_bytes={file.options.max_row_bytes}"
+    elif is_open:
+        fault = "a quote is never closed"
+    else:
+        fault = "a quote is never closed, or text follows the closing quote"
+    return (
+        f"{file.name}, line {file.line_at(offset)}: {fault}. Close it and double each quote inside "
+        "the cell. Or pass escapechar='\\\\' if a backslash comes before such quotes, or quoting=False if quotes "
+        "are plain text in this file."
+    )
+
 # %% ../../../nbs/core/read/csv_reader.ipynb #f0f7a6d1
 class _StrictParser(Reader):
     "The part of `CsvReader` that uses the `csv` module."
 
     def __init__(self, file: InputFile, dialect: Dialect) -> None:
         check_dialect(file, dialect)
-        self.file, self.dialect, self.names = file, dialect, dialect.layout.names
-        self._quoted = file.options.quoting
+        self.file = file
+        self.dialect = dialect
+        self.names = dialect.layout.names
+        self._quoted = file.options.quoting  # None in a TSV until its first quote is met
         if self._quoted is None and (dialect.sep != "\t" or file.options.quote_style):
             self._quoted = True
         self._quote = file.options.quotechar.encode()
@@ -74,76 +100,105 @@ class _StrictParser(Reader):
     ) -> tuple[list[list[str]], list[int], int]:
         "The rows, the offset of each, and the bytes used. A row whose quote is still open waits for the next block."
         raw = data.splitlines(keepends=True)
-        lines, starts = [line.decode() for line in raw], [0, *accumulate(map(len, raw))]
-        width, limit = self.dialect.layout.width, self.file.options.max_row_bytes
+        lines = [line.decode() for line in raw]
+        starts = [0, *accumulate(map(len, raw))]
+        width = self.dialect.layout.width
+        limit = self.file.options.max_row_bytes
         quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
         style = {"delimiter": self.dialect.sep, "quoting": quoting, "skipinitialspace": self.dialect.spaced}
         style |= self.file.options.quote_style
-        rows, offsets, line = [], [], 0
+        rows = []
+        offsets = []
+        line = 0  # at which the next row starts
         while line < len(lines):
             first = line
             reader = csv.reader(map(lines.__getitem__, range(first, len(lines))), strict=True, **style)
             try:
                 for row in reader:
-                    start, after = starts[line], first + reader.line_num
+                    start = starts[line]
+                    after = first + reader.line_num
                     if after > line + 1 and starts[after] - start > limit:
-                        bad_rows.report("bad quotes", partial(self._quote_message, offset + start, "long"), *_FIXES)
+                        message = partial(_quote_message, self.file, offset + start, is_open=False, is_long=True)
+                        bad_rows.report("bad quotes", message, *_FIXES)
                         line += 1
                         break
                     if len(row) > width and not is_blank(row[width:]):
-                        bad_rows.report(
-                            "too many fields", partial(self._width_message, offset + start, len(row)), *_FIXES
-                        )
+                        quoted = bool(self._quoted)
+                        message = partial(_width_message, self.file, self.dialect, quoted, offset + start, len(row))
+                        bad_rows.report("too many fields", message, *_FIXES)
                     elif self._is_data(row, lines[line]):
                         rows.append(row)
                         offsets.append(offset + start)
                     line = after
             except csv.Error as error:
-                is_open, is_long = "end of data" in str(error), starts[first + reader.line_num] - starts[line] > limit
+                is_open = "end of data" in str(error)
+                is_long = starts[first + reader.line_num] - starts[line] > limit
                 if is_open and not is_last and not is_long:
                     break
-                fault = "long" if is_long else "open" if is_open else "stray"
-                bad_rows.report("bad quotes", partial(self._quote_message, offset + starts[line], fault), *_FIXES)
+                message = partial(_quote_message, self.file, offset + starts[line], is_open, is_long)
+                bad_rows.report("bad quotes", message, *_FIXES)
                 line += 1  # The lines that the quote ran over are rows of their own.
         return rows, offsets, starts[line]
 
     def _is_data(self, row: list[str], line: str) -> bool:
+        "Whether `row` is neither an empty line nor the header again."
         if is_blank(row):
             return self.file.wanted.empty_rows and (len(row) > 1 or not line.isspace())
         header = self.dialect.layout.header
-        return not (
-            header
-            and len(row) >= len(header)
-            and header[-1] in row[len(header) - 1]
-            and self.dialect.layout.is_header(row)
-        )
+        if not header or len(row) < len(header) or header[-1] not in row[len(header) - 1]:  # the quick test
+            return True
+        return not self.dialect.layout.is_header(row)
 
     def _place(self, data: bytes, end: int, offset: int, row: int) -> str:
         offsets = self._parse_strictly(data[:end], offset, True, BadRows(True, Counter()))[1]
         return f"line {self.file.line_at(offsets[row])}"
 
-    def _width_message(self, offset: int, found: int) -> str:
-        sep = self.dialect.sep
-        fix = f"Put a cell that holds {sep!r} in double quotes" if self._quoted else "Check quoting="
-        return (
-            f"{self.file.name}, line {self.file.line_at(offset)}: too many fields, {found} where the table has "
-            f"{self.dialect.layout.width}. {fix}, or pass sep= if the separator is not {sep!r}, or quotechar= if "
-            "cells are in other quotes. If the header is short of a name, give all in columns=, with header_line=."
-        )
+# %% ../../../nbs/core/read/csv_reader.ipynb #ea3e584a
+def _arrow_table(rows: pa.Buffer, dialect: Dialect, quoted: bool, positions: list[int]) -> pa.Table:
+    "The columns at `positions`, or all if that is empty. It raises `ArrowInvalid` for a row of another width."
+    names = list(map(str, range(dialect.layout.width)))
+    return arrow_csv.read_csv(
+        pa.BufferReader(rows),
+        arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(rows) + 1),
+        arrow_csv.ParseOptions(delimiter=dialect.sep, quote_char='"' if quoted else False, newlines_in_values=True),
+        arrow_csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            include_columns=list(map(str, positions)),
+        ),
+    )
 
-    def _quote_message(self, offset: int, fault: str) -> str:
-        what = {
-            "open": "a quote is never closed",
-            "stray": "a quote is never closed, or text follows the closing quote",
-            "long": f"a quote is not closed within max_row_bytes={self.file.options.max_row_bytes}",
-        }[fault]
-        return (
-            f"{self.file.name}, line {self.file.line_at(offset)}: {what}. Close it and double each quote inside "
-            "the cell. Or pass escapechar='\\\\' if a backslash comes before such quotes, or quoting=False if quotes "
-            "are plain text in this file."
-        )
+# %% ../../../nbs/core/read/csv_reader.ipynb #1adc440e
+def _parse_fast(
+    data: bytes, file: InputFile, dialect: Dialect, quoted: bool, positions: dict[str, int]
+) -> tuple[dict[str, pa.ChunkedArray], int, int] | None:
+    "The columns, the number of rows and the bytes used; or None if pyarrow might differ from the csv module."
+    layout = dialect.layout
+    if dialect.spaced or file.options.quote_style or not layout.width <= len(data) <= file.options.max_row_bytes:
+        return None
+    if b"\0" in data or has_mark(data[:3]):  # Arrow would drop a byte order mark that is text here.
+        return None
+    end = regular_end(data, dialect.sep) if quoted else len(data)
+    if not end:
+        return None
+    rows = pa.py_buffer(data)[:end]
+    last = min(max(len(layout.header) - 1, 0), layout.width - 1)  # the column by which a header is known
+    try:
+        table = _arrow_table(rows, dialect, quoted, sorted({0, last, *positions.values()}))
+    except pa.ArrowInvalid:
+        return None
+    if layout.header and pc.any(pc.equal(pc.ascii_trim(table[str(last)], SPACES + '"'), layout.header[-1])).as_py():
+        return None
+    if pc.any(_blank_rows(table)).as_py():  # Only the other columns can tell whether such a row is empty.
+        if file.wanted.empty_rows:
+            return None
+        table = _arrow_table(rows, dialect, quoted, [])
+        table = table.filter(pc.invert(_blank_rows(table)))
+    return {name: table[str(position)] for name, position in positions.items()}, table.num_rows, end
 
-# %% ../../../nbs/core/read/csv_reader.ipynb #7256f336
+# %% ../../../nbs/core/read/csv_reader.ipynb #3dc3cba8
 class CsvReader(_StrictParser):
     "A delimited file."
 
@@ -157,74 +212,28 @@ class CsvReader(_StrictParser):
     ) -> Generator[Block, None, None]:
         positions = self.dialect.layout.select(wanted, self.file.name)
         marks = self.file.options.decimal or (".," if self.dialect.sep == ";" else ".")
-        offset, data = start or self.dialect.offset, b""
+        offset = start or self.dialect.offset
+        data = b""  # from `offset` on, and not parsed yet
         with closing(self.file.lines(offset, stop=stop)) as blocks:
             for _, lines in chain(blocks, [(0, b"")]):
-                data, is_last, quote_is_open = data + lines, not lines, bool(data)
+                is_last = not lines
+                quote_stays_open = bool(data) and not is_last and self._quote not in lines
+                data += lines
                 if is_last and data and stop is not None:
                     raise ReadError(f"{self.file.name} has no row that ends at byte {stop}. Did it change?")
-                if (
-                    quote_is_open
-                    and not is_last
-                    and self._quote not in lines
-                    and len(data) <= self.file.options.max_row_bytes
-                ):
+                if quote_stays_open and len(data) <= self.file.options.max_row_bytes:
                     continue
                 if self._quoted is None and b'"' in lines:
                     self._quoted = tabs_are_quoted(self.file, self.dialect)
-                if parsed := self._parse_fast(data, positions, is_last):
+                parsed = None if is_last else _parse_fast(data, self.file, self.dialect, bool(self._quoted), positions)
+                if parsed:
                     columns, count, end = parsed
                 else:
                     rows, _, end = self._parse_strictly(data, offset, is_last, bad_rows)
-                    columns, count = text_cells(rows, positions), len(rows)
+                    columns = text_cells(rows, positions)
+                    count = len(rows)
                 if count:
                     place = partial(self._place, data, end, offset)
                     yield Block(columns, count, place, False, marks, offset + end if self.file.can_seek else None)
-                offset, data = offset + end, data[end:]
-
-    def _parse_fast(self, data: bytes, positions: dict[str, int], is_last: bool) -> tuple[dict, int, int] | None:
-        "The columns, the number of rows and the bytes used; or None if pyarrow might differ from the csv module."
-        if (
-            is_last
-            or self.dialect.spaced
-            or self.file.options.quote_style
-            or len(data) > self.file.options.max_row_bytes
-        ):
-            return None
-        # Arrow would drop a byte order mark that is text here.
-        if b"\0" in data or data.startswith(BOM_UTF8) or self.dialect.layout.width > len(data):
-            return None
-        end = regular_end(data, self.dialect.sep) if self._quoted else len(data)
-        if not end:
-            return None
-        rows, header = pa.py_buffer(data)[:end], self.dialect.layout.header
-        last = min(max(len(header) - 1, 0), self.dialect.layout.width - 1)
-        try:
-            table = self._arrow_table(rows, sorted({0, last, *positions.values()}))
-        except pa.ArrowInvalid:  # a row of another width
-            return None
-        if header and pc.any(pc.equal(pc.ascii_trim(table[str(last)], SPACES + '"'), header[-1])).as_py():
-            return None
-        if pc.any(_blank_rows(table)).as_py():  # Only the other columns can tell whether such a row is empty.
-            if self.file.wanted.empty_rows:
-                return None
-            table = self._arrow_table(rows, [])
-            table = table.filter(pc.invert(_blank_rows(table)))
-        return {name: table[str(position)] for name, position in positions.items()}, table.num_rows, end
-
-    def _arrow_table(self, rows: pa.Buffer, positions: list[int]) -> pa.Table:
-        names = list(map(str, range(self.dialect.layout.width)))
-        return arrow_csv.read_csv(
-            pa.BufferReader(rows),
-            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(rows) + 1),
-            arrow_csv.ParseOptions(
-                delimiter=self.dialect.sep, quote_char='"' if self._quoted else False, newlines_in_values=True
-            ),
-            arrow_csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                include_columns=list(map(str, positions)),
-            ),
-        )
+                offset += end
+                data = data[end:]

@@ -32,12 +32,15 @@ def in_parts(whole: Stretch, tables: Iterable[pa.Table], skipped: Counter[str], 
             rows = sum(map(len, pending))
             yield Stretch(whole.file, first_row=first_row, rows=rows, tables=pending, is_loaded=True)
             first_row += rows
-            pending, pending_bytes = [], 0
+            pending = []
+            pending_bytes = 0
     rows = sum(map(len, pending))
     yield Stretch(whole.file, first_row=first_row, rows=rows, tables=pending, is_loaded=True, skipped=skipped)
 
 # %% ../../../nbs/core/read/cutting.ipynb #23b1ba38
-_STRETCHES_WANTED, _LEAST_BYTES, _MOST_BYTES = 256, 4 << 20, 32 << 20
+_STRETCHES_WANTED = 256
+_LEAST_BYTES = 4 << 20
+_MOST_BYTES = 32 << 20
 
 
 class Cutting:
@@ -58,7 +61,7 @@ class Cutting:
 
     @cached_property
     def stretches(self) -> list[Stretch]:
-        "A bound may be a wrong guess. Then reading up to it raises, and `join_rest_of_file` mends it."
+        "All stretches. If a bound is a wrong guess, reading up to it raises, and `join_rest_of_file` mends it."
         return self.stamped(self.source.stretches(self.stretch_bytes))
 
     def stamped(self, stretches: Iterable[Stretch]) -> list[Stretch]:
@@ -68,18 +71,18 @@ class Cutting:
         return [replace(stretch, stamp=self.stamps[stretch.file]) for stretch in stretches]
 
     def join_rest_of_file(self, index: int) -> None:
-        "Make one stretch of that at `index` and all that follow it in its file."
+        "Merge the stretch at `index` with all that follow it in its file."
         first = self.stretches[index]
         rest = [stretch for stretch in self.stretches[index:] if stretch.file == first.file]
         self.stretches[index : index + len(rest)] = [replace(first, stop=None, size=sum(s.size for s in rest))]
 
     def first_row_of(self, index: int) -> int:
-        "The number of the first row of a stretch, all before which are counted."
+        "The number of the first row of the stretch at `index`. The earlier stretches must have been counted."
         before = self.stretches[index - 1] if index else Stretch()
         return (before.first_row or 0) + (before.rows or 0)
 
     def note_count(self, index: int, rows: int) -> None:
-        "Take the row count of the stretch at `index`, all before which are counted."
+        "Record the row count of the stretch at `index`. The earlier stretches must have been counted."
         first_row = self.first_row_of(index)
         self.stretches[index] = replace(self.stretches[index], first_row=first_row, rows=rows)
         if self.source.units > 1:
@@ -96,7 +99,7 @@ class Cutting:
             raise changed_error(self.source.name)
 
     def checked(self, tables: Iterable[pa.Table], stretch: Stretch | None = None) -> Iterator[pa.Table]:
-        "`tables`, each only if the file of `stretch` is unchanged; without one, the file that is being read."
+        "Pass `tables` on, and raise if their file changes: that of `stretch`, or else the one being read."
 
         def check_file() -> None:
             if len(self.stamps) != self.source.units:
@@ -110,7 +113,7 @@ class Cutting:
                 check_file()
                 yield table
         except ValueError:
-            check_file()  # which is then the cause
+            check_file()  # if the file changed, that is the error to report
             raise
         check_file()
 

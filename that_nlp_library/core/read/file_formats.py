@@ -7,7 +7,7 @@ __all__ = ['TextReader', 'ParquetReader', 'open_reader', 'is_table']
 
 # %% ../../../nbs/core/read/file_formats.ipynb #c6dae076
 import json
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
@@ -29,15 +29,12 @@ from .table_header import is_blank, match_columns
 from .workbook_reader import WorkbookReader
 
 # %% ../../../nbs/core/read/file_formats.ipynb #3a4798e9
-def _numbered(unit: str, first: int, row: int) -> str:
-    return f"{unit} {first + row}"
-
-
 class TextReader(Reader):
     "A file with one text on each line."
 
     def __init__(self, file: InputFile) -> None:
-        self.file, self.names = file, list(file.options.positions) or ["text"]
+        self.file = file
+        self.names = list(file.options.positions) or ["text"]
         if len(self.names) > 1:
             raise ReadError(
                 f"{file.name} is read as plain text, which has one column. Pass format='csv' or 'tsv'.", "format"
@@ -52,11 +49,14 @@ class TextReader(Reader):
     def blocks(
         self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
     ) -> Generator[Block, None, None]:
-        names, line, waiting = match_columns(wanted, self.names, self.file.name), 1, 0
+        names = match_columns(wanted, self.names, self.file.name)
+        line = 1
+        waiting = 0  # empty lines, which are rows only if more text follows
 
         def block(texts: pa.Array, end: int | None = None) -> Block:
             nonlocal line
-            place, line = partial(line_place, self.file, start, line), line + len(texts)
+            place = partial(line_place, self.file, start, line)
+            line += len(texts)
             return Block(dict.fromkeys(names, texts), len(texts), place, not self.file.wanted.lines_are_cells, end=end)
 
         def blanks(count: int) -> Iterator[Block]:
@@ -65,15 +65,32 @@ class TextReader(Reader):
         with closing(self.file.lines(start, stop=stop)) as blocks:
             for offset, data in blocks:
                 lines = data.rstrip(b"\r\n").splitlines()
-                trailing = len(data.splitlines()) - len(lines)  # no rows, unless more text follows
+                trailing = len(data.splitlines()) - len(lines)
                 if lines:
                     yield from blanks(waiting)
                     end = offset + len(data) if self.file.can_seek and not trailing else None
                     yield block(pa.array([text or None for text in lines], pa.string()), end)
                 waiting = trailing if lines else waiting + trailing
-        yield from blanks(0 if stop is None else waiting)
+        if stop is not None:  # the next stretch starts with text
+            yield from blanks(waiting)
+
+# %% ../../../nbs/core/read/file_formats.ipynb #01a6865c
+def _repeating_columns(metadata: pq.FileMetaData, texts: set[str]) -> list[str]:
+    "Those of the columns `texts` whose stored size says little about their real one."
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+    small = {
+        chunk.path_in_schema
+        for chunk in chunks
+        if chunk.has_dictionary_page and chunk.total_uncompressed_size < 64 * chunk.num_values
+    }
+    return sorted(texts & small)
 
 # %% ../../../nbs/core/read/file_formats.ipynb #74646985
+def _row_place(first: int, row: int) -> str:
+    return f"row {first + row}"
+
+
 class ParquetReader(Reader):
     "A Parquet file."
 
@@ -82,11 +99,10 @@ class ParquetReader(Reader):
     def __init__(self, file: InputFile) -> None:
         self.file = file
         with self._open() as parquet:
-            schema, self.metadata = parquet.schema_arrow, parquet.metadata
-        self.schema, self.names = (
-            pa.schema(column.with_type(plain_type(column.type)) for column in schema),
-            schema.names,
-        )
+            schema = parquet.schema_arrow
+            self.metadata = parquet.metadata
+        self.schema: pa.Schema = pa.schema(column.with_type(plain_type(column.type)) for column in schema)
+        self.names = schema.names
         self.features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
 
     @contextmanager
@@ -106,41 +122,26 @@ class ParquetReader(Reader):
         sizes = [self.metadata.row_group(index).total_byte_size for index in range(self.metadata.num_row_groups)]
         return (np.flatnonzero(np.diff(np.cumsum(sizes) // size)) + 1).tolist()
 
-    def _repeating(self, names: Iterable[str]) -> list[str]:
-        "The columns of text whose stored size says little about their real one."
-        texts = {name for name in names if self.schema and self.schema.field(name).type == pa.string()}
-        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
-        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-        return sorted(
-            texts
-            & {
-                c.path_in_schema
-                for c in chunks
-                if c.has_dictionary_page and c.total_uncompressed_size < 64 * c.num_values
-            }
-        )
-
     def blocks(
         self, wanted: Sequence[str], bad_rows: BadRows, start: int = 0, stop: int | None = None
     ) -> Generator[Block, None, None]:
         stored = {name: self.names[index] for name, index in match_columns(wanted, self.names, self.file.name).items()}
-        row, repeating = (
-            1 + sum(self.metadata.row_group(index).num_rows for index in range(start)),
-            self._repeating(stored.values()),
-        )
+        texts = {name for name in stored.values() if self.schema.field(name).type == pa.string()}
+        repeating = _repeating_columns(self.metadata, texts)
+        row = 1 + sum(self.metadata.row_group(index).num_rows for index in range(start))
         with self._open(metadata=self.metadata, read_dictionary=repeating) as parquet:
             for index in range(start, parquet.num_row_groups if stop is None else stop):
                 group = parquet.metadata.row_group(index)
-                size, end = (
-                    min(self.file.block_bytes * group.num_rows // max(group.total_byte_size, 1), 8192) or 1,
-                    row + group.num_rows,
-                )
+                size = min(self.file.block_bytes * group.num_rows // max(group.total_byte_size, 1), 8192) or 1
+                end = row + group.num_rows
                 for batch in parquet.iter_batches(size, [index], list(set(stored.values())), use_threads=False):
                     longest = sum(pc.max(pc.binary_length(batch[name].dictionary)).as_py() or 0 for name in repeating)
-                    for first in range(0, len(batch), step := max(8 * self.file.block_bytes // (longest + 1), 1)):
+                    step = max(8 * self.file.block_bytes // (longest + 1), 1)
+                    for first in range(0, len(batch), step):
                         part = batch.slice(first, step)
                         columns = {name: as_plain(part[spelling]) for name, spelling in stored.items()}
-                        place, row = partial(_numbered, "row", row), row + len(part)
+                        place = partial(_row_place, row)
+                        row += len(part)
                         yield Block(columns, len(part), place, typed=True, end=index + 1 if row == end else None)
 
 # %% ../../../nbs/core/read/file_formats.ipynb #b969d0fa

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['Paths', 'IsTable', 'is_url', 'file_name', 'compression_of', 'format_of', 'open_stored', 'is_visible', 'folder_files',
-           'expand_paths', 'stored_size', 'content_digest', 'estimated_size']
+           'expand_paths', 'stored_size', 'estimated_size', 'content_digest']
 
 # %% ../../../nbs/core/read/file_paths.ipynb #10419d3a
 import glob
 import gzip
 import io
+import math
 import os
 import re
 import shutil
@@ -38,6 +39,7 @@ _FORMATS |= dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "xlsx")
 
 
 def is_url(path: str) -> bool:
+    "Whether `path` is anything but a plain local path."
     return "://" in path
 
 
@@ -61,17 +63,27 @@ def format_of(path: str) -> str | None:
 
 # %% ../../../nbs/core/read/file_paths.ipynb #bcbbc02c
 @contextmanager
+def _open_web(url: str, seekable: bool) -> Iterator[Any]:
+    web = WebFile(url)
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(io.BufferedReader(web))
+        packed_for_transfer = web.headers.get("Content-Encoding") == "gzip" and compression_of(url) != "gzip"
+        if packed_for_transfer:
+            file = stack.enter_context(gzip.open(file))
+        if seekable and (packed_for_transfer or not web.seekable()):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            file = copy
+        yield file
+
+
+@contextmanager
 def open_stored(path: str, seekable: bool = False) -> Iterator[Any]:
     "The bytes of `path` as they are stored."
     with ExitStack() as stack:
-        file: Any
         if is_web(path):
-            file = stack.enter_context(io.BufferedReader(web := WebFile(path)))
-            packed = web.headers.get("Content-Encoding") == "gzip" and compression_of(path) != "gzip"
-            file = stack.enter_context(gzip.open(file)) if packed else file
-            if seekable and (packed or not web.seekable()):
-                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
-                file.seek(0)
+            file = stack.enter_context(_open_web(path, seekable))
         elif path.startswith("zip://") and "::" in path:
             member, _, archive = path.removeprefix("zip://").partition("::")
             zipped = stack.enter_context(zipfile.ZipFile(stack.enter_context(open_stored(archive, seekable=True))))
@@ -95,19 +107,17 @@ def is_visible(name: str) -> bool:
     return not re.search(r"(^|/)([._]|~\$|(?i:readme|licen[sc]e)(\.\w+)?$|Thumbs\.db$|desktop\.ini$)", name)
 
 
-def _is_archive(path: str) -> bool:
-    if re.search(r"\.(tar(\.\w+)?|tgz|tbz2?|txz)$", name := file_name(path), re.IGNORECASE) and not format_of(path):
-        raise ReadError(f"{name} is a tar archive. Unpack it, and pass the folder or the files.")
-    return name.lower().endswith(".zip")
-
-
 def _data_files(folder: str, files: dict[str, str], format: str | None, is_table: IsTable | None) -> dict[str, str]:
     "Those of `files` that hold the data of `folder`. Each path is listed under its name within the folder."
-    visible, folder = sorted(filter(is_visible, files)), without_secrets(folder)
+    visible = sorted(filter(is_visible, files))
+    folder = without_secrets(folder)
     formats = {format_of(name) for name in visible} - {None}
     if format and format not in formats:
         return {name: files[name] for name in visible}
-    formats = {format} if format else formats - {"text"} or formats
+    if format:
+        formats = {format}
+    elif formats != {"text"}:
+        formats.discard("text")  # beside tables, a .txt file may be a note
     if len(formats) > 1:
         kinds = " and ".join(sorted(map(str, formats)))
         raise ReadError(f"The folder {folder} holds {kinds} files. Choose with a glob, or with format=.", "format")
@@ -126,19 +136,33 @@ def _data_files(folder: str, files: dict[str, str], format: str | None, is_table
             ]
     return {name: files[name] for name in sorted(chosen)}
 
+# %% ../../../nbs/core/read/file_paths.ipynb #e8c8b4d9
+def _is_archive(path: str) -> bool:
+    name = file_name(path)
+    if re.search(r"\.(tar(\.\w+)?|tgz|tbz2?|txz)$", name, re.IGNORECASE) and not format_of(path):
+        raise ReadError(f"{name} is a tar archive. Unpack it, and pass the folder or the files.")
+    return name.lower().endswith(".zip")
+
 
 def _members(archive: str, format: str | None, is_table: IsTable | None) -> dict[str, str]:
+    "The URLs of the data files in a zip archive, by their names."
     try:
         with open_stored(archive, seekable=True) as stored:
             names = [name for name in zipfile.ZipFile(stored).namelist() if not name.endswith("/")]
     except zipfile.BadZipFile:
         raise ReadError(f"{file_name(archive)} is cut off, or is no zip archive. Copy or download it again.") from None
     urls = {name: f"zip://{name}::{archive}" for name in names}
-    if not (members := urls if len(names) == 1 else _data_files(archive, urls, format, is_table)):
+    members = urls if len(names) == 1 else _data_files(archive, urls, format, is_table)
+    if not members:
         raise ReadError(
             f"{file_name(archive)} holds no file of a known format: {some(names, 5)}. Pass format=.", "format"
         )
     return members
+
+# %% ../../../nbs/core/read/file_paths.ipynb #922f5da2
+def _is_web_file(url: str) -> bool:
+    "Whether `url` is one file on a web server, which cannot be asked whether it is a folder."
+    return is_web(url.split("::")[-1]) and "*" not in url.partition("?")[0]
 
 
 def folder_files(path: str, format: str | None = None, is_table: IsTable | None = None) -> dict[str, str] | None:
@@ -159,10 +183,6 @@ def folder_files(path: str, format: str | None = None, is_table: IsTable | None 
         names = [name[len(inner) :].lstrip("/") for name in system.find(inner)]
         files = {name: f"{head.removesuffix('/')}/{name}{mark}{chain}" for name in names}
     return _data_files(path, files, format, is_table)
-
-
-def _is_web_file(url: str) -> bool:
-    return is_web(url.split("::")[-1]) and "*" not in url.partition("?")[0]
 
 # %% ../../../nbs/core/read/file_paths.ipynb #4930c74e
 def _expand_local(path: str) -> list[str]:
@@ -189,13 +209,13 @@ def _expand_url(url: str) -> list[str]:
     before, _, after = url.rpartition(path[fixed:]) if path[fixed:] else (url, "", "")
     return [f"{before}{name[fixed:]}{after}" for name in sorted(system.glob(path)) if system.isfile(name)]
 
-
+# %% ../../../nbs/core/read/file_paths.ipynb #9b854438
 def expand_paths(paths: Paths, format: str | None = None, is_table: IsTable | None = None) -> list[str]:
     "The files that `paths` stands for, in order. Local ones are made absolute."
     listed: list[Any] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not listed or not all(isinstance(path, str | os.PathLike) for path in listed):
         raise ReadError(f"Expected a path, a glob, a URL or a list of them, not {paths!r:.80}.")
-    files = []
+    files: list[str] = []
     for path in map(os.fspath, listed):
         if (inside := folder_files(path, format, is_table)) is not None:
             found = list(inside.values())
@@ -206,15 +226,14 @@ def expand_paths(paths: Paths, format: str | None = None, is_table: IsTable | No
         if not found:
             where = "" if is_url(path) or os.path.isabs(path) else f" (the working folder is {os.getcwd()})"
             raise FileNotFoundError(f"There is no data file at {without_secrets(path)!r}{where}.")
-        files += [
-            name
-            for file in found
-            for name in (_members(file, format, is_table).values() if _is_archive(file) else [file])
-        ]
+        for file in found:
+            files += _members(file, format, is_table).values() if _is_archive(file) else [file]
     return files
 
-# %% ../../../nbs/core/read/file_paths.ipynb #73416648
-_WHOLE_BYTES, _SAMPLE_BYTES, _SAMPLED_FILES = 64 * 2**20, 2**16, 64
+# %% ../../../nbs/core/read/file_paths.ipynb #70778807
+def _spread(paths: Sequence[str], most: int) -> Sequence[str]:
+    "At most `most` of `paths`, evenly spaced."
+    return paths[:: math.ceil(len(paths) / most)]
 
 
 def stored_size(path: str) -> int:
@@ -226,6 +245,17 @@ def stored_size(path: str) -> int:
             return web.size or 0
     with open_stored(path) as file:
         return int(file.seek(0, os.SEEK_END))
+
+
+def estimated_size(paths: Sequence[str]) -> int:
+    "The stored bytes of all `paths`, judged from at most eight of them."
+    sampled = _spread(paths, 8)
+    return sum(map(stored_size, sampled)) * len(paths) // len(sampled)
+
+# %% ../../../nbs/core/read/file_paths.ipynb #73416648
+_WHOLE_BYTES = 64 * 2**20
+_SAMPLE_BYTES = 2**16
+_SAMPLED_FILES = 64
 
 
 def _hash_whole(path: str) -> str:
@@ -240,9 +270,10 @@ def _hash_samples(path: str, size: int) -> str:
     digest = xxhash.xxh3_128()
     with open_stored(path) as file:
         digest.update(file.read(_SAMPLE_BYTES))
-        for start in () if is_web(path) else (size // 2, max(size - _SAMPLE_BYTES, 0)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
+        if not is_web(path):  # a server may have to send all that lies before a sample
+            for start in (size // 2, max(size - _SAMPLE_BYTES, 0)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
 
 
@@ -253,12 +284,6 @@ def content_digest(paths: Sequence[str], whole: bool) -> str:
         hashes = {path: _hash_whole(path) for path in sizes}
         parts = [hashes[path] for path in paths]
     else:
-        sampled = paths[:: -(-len(paths) // _SAMPLED_FILES)]
+        sampled = _spread(paths, _SAMPLED_FILES)
         parts = [str(sizes[path]) for path in paths] + [_hash_samples(path, sizes[path]) for path in sampled]
     return xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
-
-# %% ../../../nbs/core/read/file_paths.ipynb #b9ab639a
-def estimated_size(paths: Sequence[str]) -> int:
-    "The stored bytes of all `paths`, judged from at most eight of them."
-    sampled = paths[:: -(-len(paths) // 8)]
-    return sum(map(stored_size, sampled)) * len(paths) // len(sampled)

@@ -16,9 +16,10 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
+from .byte_order_mark import unmarked
 from .cell_types import DECIDING_ROWS
 from .file_paths import format_of
-from .input_file import Block, InputFile, Reader, line_place, line_places, unmarked
+from .input_file import Block, InputFile, Reader, line_place, line_places
 from .json_documents import rows_of_document, rows_of_item
 from .read_options import BadRows, ReadError
 from .table_header import fold, match_columns

@@ -20,8 +20,9 @@ import pyarrow.compute as pc
 
 from ..base.columns import WantedColumns, some
 from ..base.ragged import offsets_of
+from .byte_order_mark import has_mark, unmarked
 from .conll_layouts import Fields, find_layout, from_brackets, split_fields
-from .input_file import Block, InputFile, Reader, line_place, line_places, unmarked
+from .input_file import Block, InputFile, Reader, line_place, line_places
 from .read_options import BadRows, ReadError
 from .table_header import SPACES, fold, match_columns
 
@@ -101,10 +102,11 @@ class ConllReader(Reader):
             for offset, data in chain(blocks, [(None, b"\n")]):
                 sentences = {}
                 position = end if offset is None else offset
+                has_marks = has_mark(data)
                 for line in data.splitlines(keepends=True):
                     number += 1
                     position += len(line)
-                    if line[0] == 0xEF:  # the first byte of a mark, as where files were joined
+                    if has_marks:
                         line = unmarked(line.decode()).encode()
                     is_blank = line.isspace()
                     if not (is_blank or is_bad or (self.header and line.rstrip(b"\r\n") == self.header)):

@@ -18,7 +18,7 @@ from typing import Any
 from ..base.arguments import listed
 from ..base.errors import InputError
 
-# %% ../../../nbs/core/read/read_options.ipynb #904199ec
+# %% ../../../nbs/core/read/read_options.ipynb #7823e54e
 _FORMATS = {
     name: name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "text", "conll", "conllu", "fasttext")
 }
@@ -35,6 +35,18 @@ def _one_of(option: str, value: Any, choices: Mapping[str, Any]) -> Any:
     return choices[word.lower()]
 
 
+def _quoting(quoting: Any) -> bool:
+    if type(quoting) is int and csv.QUOTE_MINIMAL <= quoting <= csv.QUOTE_NONE:
+        return quoting != csv.QUOTE_NONE
+    return quoting if isinstance(quoting, bool) else bool(_one_of("quoting", quoting, _QUOTING))
+
+
+def _column_types(types: Any) -> dict[str, str]:
+    if not isinstance(types, Mapping) or not all(isinstance(name, str) for name in types):
+        raise InputError(f"column_types must be a dict such as {{'Age': 'int'}}, not {types!r}.", "column_types")
+    return {name: _one_of(f"column_types[{name!r}]", kind, _TYPES) for name, kind in types.items()}
+
+# %% ../../../nbs/core/read/read_options.ipynb #6b50cecf
 def _whole_number(option: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**31:
         raise InputError(f"{option} must be a whole number from {least} to {2**31 - 1:,}, not {value!r}.")
@@ -54,6 +66,16 @@ def _character(option: str, value: Any) -> str:
     return value
 
 
+def _encoding(encoding: Any) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "")
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"encoding must name a text encoding, such as 'utf-8' or 'cp1252', not {encoding!r}."
+        ) from None
+    return str(encoding)
+
+# %% ../../../nbs/core/read/read_options.ipynb #a719ceef
 def _na_values(values: Any) -> list[str] | dict[str, list[str]]:
     if isinstance(values, Mapping):
         return {str(column): sorted(map(str, listed(markers))) for column, markers in values.items()}
@@ -66,22 +88,6 @@ def _sheet(sheet: Any) -> str | int | list[Any]:
     return sheet if isinstance(sheet, str) else _whole_number("sheet, if not a name,", sheet, 0)
 
 
-def _encoding(encoding: Any) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding or "")
-    except (LookupError, TypeError, ValueError):
-        raise InputError(
-            f"encoding must name a text encoding, such as 'utf-8' or 'cp1252', not {encoding!r}."
-        ) from None
-    return str(encoding)
-
-
-def _quoting(quoting: Any) -> bool:
-    if type(quoting) is int and csv.QUOTE_MINIMAL <= quoting <= csv.QUOTE_NONE:
-        return quoting != csv.QUOTE_NONE
-    return quoting if isinstance(quoting, bool) else bool(_one_of("quoting", quoting, _QUOTING))
-
-
 def _columns(columns: Any) -> list[str] | dict[str, int]:
     names = list(columns) if isinstance(columns, Mapping | list | tuple) else []
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
@@ -92,13 +98,7 @@ def _columns(columns: Any) -> list[str] | dict[str, int]:
         return {name: _whole_number(f"columns[{name!r}]", position, 0) for name, position in columns.items()}
     return names
 
-
-def _column_types(types: Any) -> dict[str, str]:
-    if not isinstance(types, Mapping) or not all(isinstance(name, str) for name in types):
-        raise InputError(f"column_types must be a dict such as {{'Age': 'int'}}, not {types!r}.", "column_types")
-    return {name: _one_of(f"column_types[{name!r}]", kind, _TYPES) for name, kind in types.items()}
-
-
+# %% ../../../nbs/core/read/read_options.ipynb #6fa803c4
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "format": lambda value: _one_of("format", value, _FORMATS),
     "sep": _separator,
@@ -137,13 +137,14 @@ class ReadOptions:
     escapechar: str | None = None
     na_values: Any = None
     records: str | None = None
-    lenient: bool = False  # for a stream saved before format 3: a file with two readings gets the one that it got then
+    lenient: bool = False  # for a stream saved before format 3: read an ambiguous file as it was read then
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
             value = getattr(self, name)
             object.__setattr__(self, name, getattr(ReadOptions, name) if value is None else check(value))
-        if len(marks := [mark for mark in (self.sep, self.quotechar, self.escapechar) if mark]) > len(set(marks)):
+        marks = [mark for mark in (self.sep, self.quotechar, self.escapechar) if mark]
+        if len(set(marks)) < len(marks):
             raise InputError(f"sep, quotechar and escapechar must differ, but they are {marks}.")
 
     @classmethod

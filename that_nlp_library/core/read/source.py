@@ -69,11 +69,11 @@ class Source:
         return []
 
     def subdivided(self, stretch: Stretch) -> list[Stretch]:
-        "As many small stretches as its format allows, with their rows counted."
+        "`stretch` cut into as many small ones as its format allows, with their rows counted."
         raise NotImplementedError
 
     def describe(self, row: int) -> str:
-        "A row, for an error."
+        "How an error message refers to a row."
         return self.names.describe(row)
 
     def digest(self, whole: bool) -> str:
@@ -85,11 +85,12 @@ class Source:
         return None
 
     def _choose(self, present: Sequence[str], wanted: WantedColumns) -> None:
+        "Set `columns` to the wanted ones among those `present`, or raise if a needed one is not."
         require_columns(wanted.needed, present, self.name)
         others = present if wanted.everything else wanted.optional
         self.columns = list(dict.fromkeys([*wanted.needed, *(column for column in others if column in present)]))
 
-
+# %% ../../../nbs/core/read/source.ipynb #82ff65f5
 class Input(ABC):
     "An input that knows how to open itself, such as `class_folders(path)`."
 
@@ -116,7 +117,8 @@ class SlicedSource(Source):
         raise NotImplementedError
 
     def read(self, stretch: Stretch, skipped: Counter[str] | None = None) -> Iterator[pa.Table]:
-        stop, step = self.rows if stretch.stop is None else stretch.stop, self._rows_in(BATCH_BYTES, BLOCK_ROWS)
+        stop = self.rows if stretch.stop is None else stretch.stop
+        step = self._rows_in(BATCH_BYTES, BLOCK_ROWS)
         for start in range(stretch.start, stop, step):
             yield from bounded(self.slice(start, min(start + step, stop)))
 
@@ -124,11 +126,15 @@ class SlicedSource(Source):
         return self.read(Stretch())
 
     def _rows_in(self, size: int, most: int) -> int:
+        "How many average rows fill `size` bytes, from 1 to `most`."
         return min(max(size * self.rows // max(self.size, 1), 1), most)
 
     def stretches(self, size: int) -> list[Stretch]:
         bounds = pairwise([*range(0, self.rows, self._rows_in(size, max(size // 256, 1))), self.rows])
-        return [Stretch(0, a, b, (b - a) * self.size // self.rows, first_row=a, rows=b - a) for a, b in bounds]
+        return [
+            Stretch(0, start, stop, (stop - start) * self.size // self.rows, first_row=start, rows=stop - start)
+            for start, stop in bounds
+        ]
 
     def to_subdivide(self) -> list[Stretch]:
         return [Stretch(size=0)]

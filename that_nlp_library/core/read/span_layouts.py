@@ -43,7 +43,7 @@ _REFUSALS = "reject", "ignore"
 
 
 def _field(span: Mapping[str, Any], *keys: str) -> Any:
-    "Arrow gives each object the keys of all others, as nulls."
+    "The value under the first of `keys` that has one. A key may be there as a null, which Arrow added."
     return next((span[key] for key in keys if span.get(key) is not None), None)
 
 
@@ -60,7 +60,9 @@ def _spans_in(item: Any) -> list[Span]:
     "One span, or one for each of Label Studio's labels."
     try:
         if not isinstance(item, Mapping):
-            start, end, label = item if isinstance(item, list | tuple) else ()
+            if not isinstance(item, list | tuple):
+                raise TypeError
+            start, end, label = item
             return [Span(whole_number(start), whole_number(end), label)]
         start = whole_number(_field(item, "start", "start_offset"))
         end = whole_number(_field(item, "end", "end_offset"))
@@ -143,7 +145,7 @@ def _span_column(source: Source, others: Sequence[str]) -> str | None:
     empty = [name for name, values in cells.items() if all(cell == [] for cell in values) or name == "annotations"]
     return next(iter(found or empty), None)
 
-
+# %% ../../../nbs/core/read/span_layouts.ipynb #8a311f35
 def _text_in(data: Any, key: str, source: str) -> str | None:
     if not isinstance(data, Mapping):
         return data
@@ -158,6 +160,7 @@ def _text_in(data: Any, key: str, source: str) -> str | None:
 
 
 def _recast(origins: dict[str, str], text: str, spans: str, source: str, table: pa.Table) -> pa.Table:
+    "`table` with the columns `origins`, which gives the source's name for each declared one."
     columns = {name: table[origin] for name, origin in origins.items()}
     if origins.get(text, text) != text:
         cells = table["data"].to_pylist()

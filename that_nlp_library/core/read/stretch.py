@@ -60,7 +60,7 @@ class Stretch:
 
 # %% ../../../nbs/core/read/stretch.ipynb #f1184613
 def portable_stamp(path: str) -> tuple[int, int] | None:
-    "What changes when a file does, and is the same on every machine that shares it. A URL has none."
+    "A file's size and modification time, which every machine that shares it sees alike. A URL has none."
     if is_url(path):
         return None
     stat = os.stat(path)

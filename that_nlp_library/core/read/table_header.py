@@ -13,7 +13,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from .input_file import InputFile, unmarked
+from .byte_order_mark import unmarked
+from .input_file import InputFile
 from .read_options import ReadError, ReadOptions
 
 # %% ../../../nbs/core/read/table_header.ipynb #05273598

@@ -19,6 +19,7 @@ _HARMLESS = {"download", "dl", "raw", "format", "export", "gid", "output", "revi
 
 
 def is_web(path: str) -> bool:
+    "Whether `path` is read over HTTP."
     return path.startswith(("http://", "https://"))
 
 
@@ -35,14 +36,24 @@ def without_secrets(path: str) -> str:
 
     return "::".join(map(cleaned, path.split("::"))) if "://" in path else path
 
+# %% ../../../nbs/core/read/web_file.ipynb #fbed54a2
+def _error_for(status: int) -> type[OSError]:
+    if status in (408, 429) or status >= 500:
+        return ConnectionError
+    return FileNotFoundError if status == 404 else PermissionError
+
 # %% ../../../nbs/core/read/web_file.ipynb #4d3c9eaf
 class WebFile(io.RawIOBase):
     "The bytes at a URL, as they are stored there."
 
-    TRIES, TIMEOUT, FIRST_PAUSE = 6, 60, 0.25
+    TRIES = 6
+    TIMEOUT = 60  # seconds to wait for the next bytes
+    FIRST_PAUSE = 0.25  # seconds between two tries, which double each time
 
     def __init__(self, url: str) -> None:
-        self.url, self.shown, self.position = url, without_secrets(url), 0
+        self.url = url
+        self.shown = without_secrets(url)
+        self.position = 0
         self._response: Any = None
         self.headers: Any = {}
         self.size: int | None = None
@@ -51,24 +62,20 @@ class WebFile(io.RawIOBase):
             self.size = int(self.headers["Content-Length"])
 
     def _connect(self) -> None:
+        "Open a response whose next byte is the one at `position`."
         import requests
 
         asked = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={self.position}-"} if self.position else {})
         response = self._response = requests.get(self.url, headers=asked, stream=True, timeout=self.TIMEOUT)
         if (status := response.status_code) >= 400:
-            kind = (
-                ConnectionError
-                if status in (408, 429) or status >= 500
-                else FileNotFoundError
-                if status == 404
-                else PermissionError
-            )
-            raise kind(f"{self.shown} answers {status} {response.reason}.")
+            raise _error_for(status)(f"{self.shown} answers {status} {response.reason}.")
         self.headers = self.headers or response.headers
         if any(response.headers.get(name) != self.headers.get(name) for name in ("ETag", "Last-Modified")):
             raise ReadError(f"{self.shown} changed while it was read. Read it again.")
         sent = re.match(r"bytes (\d+)-\d+/(\d+)?", response.headers.get("Content-Range", ""))
-        first = int(sent[1]) if sent else self.position if status == 206 else 0
+        first = self.position if status == 206 else 0  # of the bytes that come
+        if sent:
+            first = int(sent[1])
         if sent and sent[2]:
             self.size = int(sent[2])
         if (behind := self.position - first) < 0:
@@ -90,7 +97,8 @@ class WebFile(io.RawIOBase):
             except (OSError, HTTPError) as error:  # the libraries' own messages quote the whole URL
                 reason = str(error) if type(error) is ConnectionError else f"{type(error).__name__}."
                 self._hang_up()
-            time.sleep(self.FIRST_PAUSE * 2 ** (attempt - 1) * (attempt < self.TRIES))
+            if attempt < self.TRIES:
+                time.sleep(self.FIRST_PAUSE * 2 ** (attempt - 1))
         raise ConnectionError(f"Reading {self.shown} failed {self.TRIES} times at byte {self.position:,}: {reason}")
 
     def _hang_up(self) -> None:
@@ -122,7 +130,9 @@ class WebFile(io.RawIOBase):
         return self.size is not None and self.headers.get("Accept-Ranges") == "bytes"
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        if (target := offset + (0, self.position, self.size or 0)[whence]) != self.position:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size or 0}
+        target = origins[whence] + offset
+        if target != self.position:
             self._hang_up()
             self.position = target
         return target

@@ -78,7 +78,7 @@ def _found_sheets(workbook: CalamineWorkbook, file: InputFile, wanted: Sequence[
         )
     return sorted(sheets, key=lambda sheet: -declared_header(heads[sheet.name], wanted)[1])[:1]
 
-
+# %% ../../../nbs/core/read/workbook_reader.ipynb #cdacc132
 def _layout(sheet: Any, file: InputFile, wanted: Sequence[str]) -> Layout:
     line = file.options.header_line
     rows = list(islice(_rows(sheet), HEAD_ROWS + (line or 0)))
