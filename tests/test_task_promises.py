@@ -8,6 +8,7 @@ import datasets
 import pytest
 import torch
 from datasets import load_dataset
+from own_tasks import MultipleChoice
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
@@ -40,6 +41,7 @@ CASES = {
     "language model": (LanguageModel(), "LanguageModel", SMOL, {"max_length": 32, "pack": True}, "CausalLM"),
     "masked words": (LanguageModel(masked=0.3), "LanguageModel:masked=0.3", BERT, WINDOWS, "MaskedLM"),
     "texts": (Texts("text", "question"), "Texts:columns=[text,question]", BERT, {}, None),
+    "custom": (MultipleChoice(), "own_tasks:MultipleChoice", BERT, {"max_length": 20}, "MultipleChoice"),
     "lists of texts": (
         Texts("text", "tokens", samples={"tokens": 2}, prefixes={"text": "query: "}, max_lengths={"text": 12}),
         'Texts:columns=[text,tokens],samples={"tokens":2},prefixes={"text":"query: "},max_lengths={"text":12}',
@@ -64,6 +66,10 @@ def example(number):
         "tags": ["O"] * len(before.split()) + ["B-LOC", "I-LOC"][: len(words)] + ["O", "O"],
         "spans": [[len(before), len(before + name), "LOC"]],
         "question": "From where?",
+        "premise": text,
+        "choice1": "Oslo",
+        "choice2": "New York",
+        "label": number % 2,
         "chosen": {"from": "gpt", "value": name},
         "rejected": {"from": "gpt", "value": "Nowhere"},
         "answers": {"text": [name], "answer_start": [len(before)]},
@@ -106,7 +112,7 @@ def test_the_same_rows_everywhere(case, make, files, tmp_path, monkeypatch):
     expected = rows_of((tdc := make(TextDataController, case, num_proc=1)).main_ddict)
     assert rows_of(make(TextDataControllerStreaming, case, num_proc=2, batch_size=7).main_ddict) == expected
     tdc.save(tmp_path / "saved")
-    loaded = TextDataController.load(tmp_path / "saved")
+    loaded = TextDataController.load(tmp_path / "saved", trust_code=case == "custom")
     assert rows_of(loaded.main_ddict) == expected
     assert loaded.prepare_test_dataset(files).to_list() == tdc.prepare_test_dataset(files).to_list()
     assert str(loaded.explain(example(3))) == str(tdc.explain(example(3)))
@@ -177,8 +183,10 @@ def test_text_trainer_trains_and_evaluates(case, make, tmp_path, needs_text_trai
     with torch.random.fork_rng():
         (trainer := TextTrainer(model, arguments, controller=tdc)).train()
     assert 0 < trainer.evaluate()["eval_loss"] < 20
-    if CASES[case][2] == BERT:
+    if "stride" in CASES[case][3]:
         rows = tdc.main_ddict["validation"]
         assert len(tdc.decode(trainer.predict(rows).predictions, rows=rows)) == len(set(rows["example"]))
-    assert TextDataController.load(tmp_path / "checkpoint-2").label_lists == tdc.label_lists
+    assert (
+        TextDataController.load(tmp_path / "checkpoint-2", trust_code=case == "custom").label_lists == tdc.label_lists
+    )
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -88,7 +88,7 @@ class Collator:
     def fitted(self, feed: Feed) -> Feed:
         "`feed` with just the columns of a batch."
         form = self.plan.batch_format(feed.columns)
-        if set(form.sequences).isdisjoint(feed.columns):
+        if {*form.sequences, *form.arrays}.isdisjoint(feed.columns):
             raise InputError("These rows have no token ids. Pass what prepare_test_dataset returned.")
         for name in self.keep:
             if name not in feed.columns or name in (*form.columns, *form.fills, "labels"):
@@ -137,6 +137,8 @@ class Collator:
         kept = {name: _riding(columns[name]) for name in self.keep}
         for start, stop in pairwise(offsets_of(np.array(sizes)).tolist()):
             batch = next(sequences) | _cut(targets, start, stop)
+            for name, padded in form.arrays.items():
+                batch[name] = torch.from_numpy(padded(columns[name][start:stop], self.multiple))
             batch.update((name, values[start:stop]) for name, values in kept.items())
             if "position_ids" in batch and self.encoder.options.lossless_packs:
                 batch |= example_bounds(batch["position_ids"])
@@ -146,7 +148,7 @@ class Collator:
         "`table` cut into batches of `sizes`. `stage` is that of its split and epoch; without one, they are held out."
         form = self.plan.batch_format(table.column_names)
         columns = {name: Ragged.from_arrow(table[name]) for name in form.sequences if name in table.column_names}
-        columns |= {name: table[name].combine_chunks() for name in (*form.labels, *self.keep)}
+        columns |= {name: table[name].combine_chunks() for name in (*form.labels, *form.arrays, *self.keep)}
         seed = self.plan.spec.seed
         occasion = Occasion(seed, stage.epoch, stage.split == "train") if stage else Occasion(seed)
         return self._batches(form, columns, sizes, occasion)

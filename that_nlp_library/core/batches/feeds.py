@@ -27,6 +27,7 @@ from ..plan.spec import Spec
 from ..plan.steps import cleaned_columns
 from ..process.run import finish
 from ..process.text_stage import TextStage
+from ..tasks.nested_lists import longest
 from ..tasks.task import HIDDEN
 
 # %% ../../../nbs/core/batches/feeds.ipynb #5146c50e
@@ -60,7 +61,7 @@ def raw_lengths(table: pa.Table, spec: Spec) -> NDArray[Any]:
 def token_lengths(table: pa.Table) -> NDArray[Any]:
     "The tokens in each finished row."
     columns = [table[name] for name in table.column_names if name.endswith("input_ids")]
-    return np.sum([pc.list_value_length(column).to_numpy() for column in columns], axis=0)
+    return np.sum(list(map(longest, columns)), axis=0)
 
 
 class Feed:

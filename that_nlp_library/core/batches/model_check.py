@@ -40,8 +40,8 @@ def _check_sizes(model: Any, plan: Plan, tables: Iterable[pa.Table]) -> None:
     longest = 0
     for table in filter(len, tables):
         form = plan.batch_format(table.column_names)
-        table = table.select([name for name in form.sequences if name in table.column_names])
-        highest = max([highest, *(pc.max(pc.list_flatten(ids)).as_py() or 0 for ids in _ids(table))])
+        table = table.select([name for name in (*form.sequences, *form.arrays) if name in table.column_names])
+        highest = max([highest, *(pc.max(pc.list_flatten(ids, recursive=True)).as_py() or 0 for ids in _ids(table))])
         if "position_ids" in table.column_names:
             longest = max(longest, pc.max(pc.list_flatten(table["position_ids"])).as_py() + 1)
         else:

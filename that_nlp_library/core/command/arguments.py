@@ -44,6 +44,9 @@ def _steps(options: dict[str, Any], flag: str) -> list[Any]:
 
 
 def _task(text: str, tasks: Mapping[str, Any]) -> Any:
+    if re.fullmatch(r"[\w.]+:\w+", text) and text.partition(":")[0] not in tasks:  # a CustomTask, as module:Class
+        own = _function(text)
+        return own() if isinstance(own, type) else own
     name, given = parse_call(text)
     kind = {known.lower(): kind for known, kind in tasks.items()}.get(re.sub("[-_]", "", name).lower())
     if kind is None:

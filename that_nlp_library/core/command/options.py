@@ -102,7 +102,7 @@ _COLUMNS = (
     Option("classes", "NAME", "the classes of a single label, in order (default: sorted)", "class_names_predefined",
            takes="several"),
     Option("classes_from", "DIR", "an earlier output, whose class ids this one keeps", "class_names_predefined"),
-    Option("task", "TASK", "in place of --text: TokenTags, Spans, Answers, Chat, Seq2Seq:source=COL,target=COL, ..."),
+    Option("task", "TASK", "in place of --text: Chat, Seq2Seq:source=COL,target=COL, ..., or your MODULE:CLASS"),
     Option("meta", "COL", "put in front of the text; the last one ends up first", "metadatas", takes="repeats"),
     Option("keep", "COL", "copied to the output as it is", "cols_to_keep", takes="repeats"),
 )

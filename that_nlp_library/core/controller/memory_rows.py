@@ -123,6 +123,7 @@ class MemoryRows(Rows):
 
     def process(self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None) -> DatasetDict:
         "Make all splits, or take them from the cache; then give the warnings and the summary."
+        self.probe(encoder)
         trn_size, tokens = share_or_count("trn_size", trn_size), encoder and encoder.identity
         declaration = self.spec, tokens, bool(shuffle_trn), trn_size, self.pace.batch_size, self.inferring
         run = cached(
@@ -144,6 +145,7 @@ class MemoryRows(Rows):
             raise InputError(
                 "The rows are windows already. Call do_all_preprocessing() or process_and_tokenize() again."
             )
+        self.probe(encoder)
         run = _tokenized(self.run, self.plan, encoder, share_or_count("trn_size", trn_size), self.pace)
         self.publish(run, encoder)
         warn_of_counts(self.plan.task, run.tally, {"dropped"})

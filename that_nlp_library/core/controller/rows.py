@@ -26,6 +26,7 @@ from ..base.workers import Pace, ordered_map
 from ..batches.feeds import Feed, Order, TableFeed
 from ..plan.plan import Plan
 from ..plan.spec import Spec
+from ..process.probing import first_screened, probe
 from ..process.text_stage import TextStage
 from ..read.inputs import open_sources, standard_split
 from ..read.read_options import ReadOptions
@@ -35,6 +36,7 @@ from ..select.selection import Selection
 from ..select.split_rules import origins_of
 from ..storage.saving import Saved
 from ..tasks.heads import Head
+from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/controller/rows.ipynb #03f71b4c
 class _Inputs:
@@ -118,6 +120,13 @@ class Rows(_Inputs, ABC):
         "The finished rows of `split` in epoch 0."
         feed = self.feed(split)
         yield from feed.finished(rechunk(feed.ordered(Order()), feed.task_rows, 1), 0)
+
+    def probe(self, encoder: Encoder | None) -> None:
+        "Let the task try `encoder` on the first train rows, if it needs to."
+        if encoder and self.spec.task.traits.probe:
+            source = self.given_sources.get("train")
+            rows = first_screened(self.spec, source) if source else self.selected("train")
+            probe(self.spec, encoder, rows, self.names("train"))
 
     def train_labels(self) -> Iterator[pa.Table]:
         "The selected train rows, with at least their label columns."

@@ -99,6 +99,7 @@ class _SurveyedRows(Rows):
             )
         if self._selection and self._selection.has_changed:
             self._selection = None
+        self.probe(encoder)
         selection = self._surveyed(line_by_line)
         plan = Plan(self.spec, selection.heads, encoder)
         feeds, streams = {}, {}

@@ -19,6 +19,7 @@ from ..base.passages import LEAST_WORDS, passages_of
 from ..base.user_functions import UserFunction, by_column, excerpt, name_of
 from ..base.value_filters import is_missing
 from ..tasks.classification import Classification
+from ..tasks.custom import Custom, CustomTask
 from ..tasks.task import Task
 from ..text_steps.step import Step, as_step
 
@@ -128,6 +129,8 @@ def _task(main_text: Any, text_pair: Any, task: Any) -> Task:
                 "text_pair",
             )
         return Classification((main_text,) if text_pair is None else (main_text, text_pair))
+    if isinstance(task, CustomTask):
+        task = Custom.of(task)
     if not hasattr(task, "declared") or isinstance(task, type):
         raise InputTypeError(f"task is made by a class of that_nlp_library.tasks, as in TokenTags(), and not {task!r}.")
     if main_text is not None or text_pair is not None:

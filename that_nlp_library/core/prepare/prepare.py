@@ -100,6 +100,7 @@ def prepare(
     rows: Rows, encoder: Encoder, out: OutFolder, executing: AbstractContextManager[Executor]
 ) -> dict[str, Any]:
     "Fill `out`, on the executor that `executing` gives."
+    rows.probe(encoder)
     with out.writing() as draft:
         with executing as executor:
             settle(selection := rows.selection(), executor)

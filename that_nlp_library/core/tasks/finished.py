@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Features, List, Value
 from numpy.typing import NDArray
 
 from ..base.columns import EXAMPLE
 from ..base.ragged import Ragged
+from .nested_lists import longest
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/tasks/finished.ipynb #7114afa5
@@ -72,10 +72,6 @@ class Composer(NamedTuple):
     draws: bool = False  # whether the occasion matters
 
 # %% ../../../nbs/core/tasks/finished.ipynb #a2c56a93
-def _lengths(column: Any) -> NDArray[Any]:
-    return pc.list_value_length(column).fill_null(0).to_numpy()
-
-
 @dataclass(frozen=True)
 class BatchFormat:
     "How finished rows become a batch."
@@ -86,6 +82,8 @@ class BatchFormat:
     to_arrays: Callable[[dict[str, pa.Array]], dict[str, Any]] = dict  # from those to NumPy arrays, by batch key
     constants: Mapping[str, Any] = field(default_factory=dict)  # further keys of every batch
     composer: Composer | None = None
+    # Lists that `fills` cannot pad. Each has a function of one batch's values and of `pad_to_multiple_of`.
+    arrays: Mapping[str, Callable[[pa.Array, int], NDArray[Any]]] = field(default_factory=dict)
 
     @property
     def sequences(self) -> list[str]:
@@ -95,14 +93,14 @@ class BatchFormat:
     @property
     def columns(self) -> list[str]:
         "The columns of a finished table that a batch is made from."
-        return [*self.sequences, *self.labels]
+        return [*self.sequences, *self.labels, *self.arrays]
 
     def lengths(self, table: pa.Table) -> list[NDArray[Any]]:
         "For each sequence of ids that a row adds to a batch, the width that each row of `table` needs."
         if self.composer is None:
-            return [_lengths(table[name]) for name in table.column_names if name.endswith("input_ids")]
-        longest = self.composer.length({name: _lengths(table[name]) for name in self.composer.sources})
-        return [longest] * self.composer.sequences
+            return [longest(table[name]) for name in table.column_names if name.endswith("input_ids")]
+        widths = self.composer.length({name: longest(table[name]) for name in self.composer.sources})
+        return [widths] * self.composer.sequences
 
 # %% ../../../nbs/core/tasks/finished.ipynb #32989931
 class Shown(NamedTuple):

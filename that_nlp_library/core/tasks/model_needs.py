@@ -23,7 +23,7 @@ ModelKind = Literal[
 class ModelNeeds(NamedTuple):
     "The kind of model that takes a task's batches, and what serving it takes."
 
-    kind: ModelKind
+    kind: ModelKind | str  # a user's task may name any `AutoModelFor...`, and is "Unknown" if it names none
     chat_template: str | None = None  # if it is not the tokenizer's own
     stop_ids: tuple[int, ...] = ()  # the tokens with which the model learns to end an answer
     template_args: str | None = None  # what is declared for the chat template, as JSON

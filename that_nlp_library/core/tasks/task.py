@@ -9,7 +9,7 @@ __all__ = ['HIDDEN', 'UNSEEN_CLASS', 'ADVICE', 'TASKS', 'is_hidden', 'TaskColumn
 
 # %% ../../../nbs/core/tasks/task.ipynb #50c94e27
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
@@ -82,6 +82,7 @@ class Traits(NamedTuple):
     limits: Mapping[str, Limit] = {}  # for a count that can make the rows unfit for training
     labelled_flag: str | None = None  # a hidden column that marks the rows with labels; a test set of none drops it
     samples: bool = False  # whether a finished row has several texts, drawn in each epoch, in place of an input
+    probe: Callable[[TextBatch, Encoder], str] | None = None  # from the first rows to `TokenOptions.probed`
 
     def check_counts(self, noted: Mapping[str, int]) -> None:
         "Raise if a count is past its limit."

@@ -46,6 +46,7 @@ class TokenOptions:
     add_eos: bool = False
     lossless_packs: bool = False  # False in a save of format 2 or older, whose packs leave out what does not fit
     date: str | None = field(default=None, compare=False)  # for a chat template that writes one, as in 2026-03-01
+    probed: str | None = None  # what the task found out from its first rows, if it has a `probe`
 
     def __post_init__(self) -> None:
         length = self.max_length

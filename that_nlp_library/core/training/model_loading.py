@@ -101,7 +101,9 @@ def load_model(goal: Goal, name: Any, kwargs: dict[str, Any]) -> Any:
             "label_names to classify, or task=LanguageModel(masked=True) to learn masked words.",
             "label_names",
         )
-    auto = getattr(transformers, f"AutoModelFor{kind}")
+    auto = getattr(transformers, f"AutoModelFor{kind}", None)
+    if auto is None:
+        raise InputError("Name a class of transformers in your task, as in model = 'AutoModelForMultipleChoice'.")
     if goal.targets:
         return _with_one_head(auto, name, saved, goal.targets[0], kwargs)
     return auto.from_pretrained(name, **kwargs)
