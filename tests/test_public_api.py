@@ -142,3 +142,10 @@ def test_the_pins_are_there():
 )
 def test_what_counts_as_compatible(new, is_fine):
     assert (not breaks(parameters(lambda a, b=1, *, c=2: 0), parameters(new))) == is_fine
+
+
+def test_no_two_classes_share_a_name():
+    sources = [path.read_text(encoding="utf-8") for path in Path(that_nlp_library.__file__).parent.rglob("*.py")]
+    names = [name for source in sources for name in re.findall(r"^class ([A-Z]\w*)", source, re.MULTILINE)]
+    assert len(names) > 100
+    assert {name for name in names if names.count(name) > 1} == set()

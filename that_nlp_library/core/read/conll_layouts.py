@@ -70,7 +70,8 @@ class ConllLayout:
             return True
         if len(fields) != self.width:
             return at_top or bool(_COMMENT.match(line)) or not fields[0].strip(b"#")
-        word, tag = fields[0], fields[-1]
+        word = fields[0]
+        tag = fields[-1]
         if not at_top or self.width == 1:
             return False
         if _COMMENT.match(word) or b"=" in fields[1:]:

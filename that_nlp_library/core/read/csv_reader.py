@@ -28,7 +28,8 @@ def regular_end(data: bytes, sep: str) -> int:
     "The length of the whole rows at the start of `data`, or 0 if its quotes are not regular."
     codes = np.frombuffer(data, np.uint8)
     quotes = np.flatnonzero(codes == ord('"'))
-    opening, closing = quotes[::2], quotes[1::2]
+    opening = quotes[::2]
+    closing = quotes[1::2]
     allowed = np.zeros(256, bool)
     allowed[list(f'{sep}"\r\n'.encode())] = True
     # At either end of the data, clipping finds the quote itself, which is allowed.

@@ -44,7 +44,7 @@ def _declared_types(columns: FileColumns, first: Reader) -> dict[str, ColumnType
             require_columns([name], columns.present, f"{files.name}, but column_types= names it")
     return types
 
-# %% ../../../nbs/core/read/file_types.ipynb #92a91aae
+
 def _known_types(columns: FileColumns, first: Reader, text_columns: Sequence[str]) -> dict[str, ColumnType]:
     "The types that the format or the declaration gives."
     wanted = columns.files.wanted
@@ -110,7 +110,7 @@ def _guessed_type(columns: FileColumns, name: str, guess: TypeGuess) -> ColumnTy
         return replace(found, marks={**found.marks, ".,": "."})
     return found
 
-# %% ../../../nbs/core/read/file_types.ipynb #1d17f64f
+# %% ../../../nbs/core/read/file_types.ipynb #d48c6452
 @dataclass(frozen=True)
 class FileTypes:
     "The type of each column, and what is known of those that were inferred to be text."
@@ -120,7 +120,7 @@ class FileTypes:
     number_texts: list[str]  # those whose cells are mostly numbers
     json_texts: list[str]  # those of lists or objects that no one type fits
 
-# %% ../../../nbs/core/read/file_types.ipynb #d48c6452
+
 def find_types(
     columns: FileColumns, first: Reader, text_columns: Sequence[str] = (), rows: float = DECIDING_ROWS
 ) -> FileTypes:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..base.errors import InputError
 
-# %% ../../../nbs/core/read/glue_tasks.ipynb #76e19749
+# %% ../../../nbs/core/read/glue_tasks.ipynb #f36f8ee2
 @dataclass(frozen=True)
 class GlueTask:
     "The names, columns and classes of one GLUE task."
@@ -25,7 +25,7 @@ class GlueTask:
     file_label: str = "label"
     classes: tuple[str, ...] = ("0", "1")  # none for a regression
 
-# %% ../../../nbs/core/read/glue_tasks.ipynb #f36f8ee2
+
 _ONE = ("sentence",)
 _PAIR = ("sentence1", "sentence2")
 _QUESTIONS = ("question1", "question2")

@@ -245,7 +245,7 @@ class InputFile(_EncodedFile):
             self.said.add(message)
             warnings.warn(message, DataWarning, stacklevel=2)
 
-# %% ../../../nbs/core/read/input_file.ipynb #48588dbc
+# %% ../../../nbs/core/read/input_file.ipynb #3522a645
 @dataclass
 class Block:
     "Some rows of a file."
@@ -257,7 +257,7 @@ class Block:
     decimal_marks: str = "."
     end: int | None = None  # the position after it, if reading can start there
 
-# %% ../../../nbs/core/read/input_file.ipynb #3522a645
+
 class Reader:
     "The interface of every format."
 

@@ -39,7 +39,7 @@ def _make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_make_object, parse_constant={"Infinity": 1e999, "-Infinity": -1e999}.get)
 
-# %% ../../../nbs/core/read/json_reader.ipynb #0d5d62ce
+# %% ../../../nbs/core/read/json_reader.ipynb #50db640f
 _Rows = Generator[tuple[list[dict[str, Any]], Callable[[int], str], int | None], None, None]
 _NOT_AN_OBJECT = 'a row must be an object such as {"text": "Soft"}.'
 
@@ -48,7 +48,7 @@ def _reason(error: Exception) -> str:
     "What the decoder objects to, without a position, which would count from the start of a block."
     return str(getattr(error, "msg", error))
 
-# %% ../../../nbs/core/read/json_reader.ipynb #50db640f
+
 def _line_rows(file: InputFile, bad_rows: BadRows, start: int = 0, stop: int | None = None) -> _Rows:
     def report(line: int, fault: str) -> None:
         bad_rows.report("not a JSON object", lambda: f"{file.name}, {line_place(file, start, line)}: {fault}")
@@ -80,14 +80,14 @@ def _line_rows(file: InputFile, bad_rows: BadRows, start: int = 0, stop: int | N
                     numbers.append(number)
             yield rows, line_places(file, start, numbers), offset + len(data) if file.can_seek else None
 
-# %% ../../../nbs/core/read/json_reader.ipynb #a7efddf8
+# %% ../../../nbs/core/read/json_reader.ipynb #3bed5bcb
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
 def _skip_space(text: str, position: int) -> int:
     return _SPACE.match(text, position).end()  # type: ignore[union-attr]
 
-# %% ../../../nbs/core/read/json_reader.ipynb #3bed5bcb
+
 def _array_rows(file: InputFile, bad_rows: BadRows, *_: Any) -> _Rows:
     def place(item: int, line: int) -> str:
         return f"line {line} (item {item})"
