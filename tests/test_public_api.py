@@ -22,7 +22,10 @@ BY_POSITION = {"POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"}
 BY_NAME = {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}
 
 
-IN_THE_CHANGELOG = ("the default of shuffle_trn was False, and is None",)
+IN_THE_CHANGELOG = (
+    "the default of shuffle_trn was False, and is None",
+    "the default of threshold was 0.5, and is None",
+)
 
 
 def parameters(value):

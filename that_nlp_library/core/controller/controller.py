@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import pandas as pd
 from datasets import Dataset
 
 from ..base.arguments import listed, positive
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from that_nlp_library.core.batches.loader import TextDataLoader
     from that_nlp_library.core.reporting.explain import Explanation
     from that_nlp_library.core.reporting.report import Report
+    from that_nlp_library.core.scoring.evaluation import Evaluation
+    from that_nlp_library.core.scoring.outputs import Outputs
+    from that_nlp_library.core.scoring.portions import ScoredRows
 
 # %% ../../../nbs/core/controller/controller.ipynb #9755d265
 def _pace_setting(name: str) -> Any:
@@ -187,7 +191,7 @@ class _WithClasses(_Declared):
     def decode(
         self,
         logits: Any,  # an array, a list with one for each row, or a model's output; with several heads, a dict of those
-        threshold: float = 0.5,  # the probability from which a multi-label class counts
+        threshold: Any = None,  # from which probability a class or an answer counts; by default the tuned one, or 0.5
         *,
         rows: Dataset
         | None = None,  # the data set that the logits are for; needed with `stride` and for labels on tokens
@@ -340,6 +344,59 @@ class Controller(_WithClasses, _WithBatches, _WithNewRows):
         from that_nlp_library.core.controller.lookup import explain
 
         return explain(self._rows, row_or_text, standard_split(split) or split)
+
+    def _scoring(
+        self, model: Any, source: Any, batch_size: int | None, generating: Mapping[str, Any]
+    ) -> "tuple[ScoredRows, Outputs]":
+        from that_nlp_library.core.controller.scored_rows import scored_rows
+        from that_nlp_library.core.scoring.model_outputs import outputs_of
+
+        rows = scored_rows(self._rows, source)
+        return rows, outputs_of(rows.plan, model, batch_size, generating)
+
+    def predict(
+        self,
+        model: Any,  # a model, or its logits or generated ids for these rows
+        source: Any,  # a split's name, or anything that `prepare_test_dataset` takes or returns
+        keep: str | Sequence[str] = (),  # columns of the input to copy, such as an id
+        *,
+        threshold: Any = None,  # as for `decode`
+        batch_size: int | None = None,  # rows that the model gets at once; by default as many as suit their length
+        **generate_kwargs: Any,  # for the model's `generate`, such as `max_new_tokens`
+    ) -> pd.DataFrame:
+        "One row for each source row, in order: its `file` and `row`, the kept columns, `prediction` and `score`."
+        from that_nlp_library.core.scoring.predicting import predict
+
+        return predict(*self._scoring(model, source, batch_size, generate_kwargs), listed(keep), threshold)
+
+    def evaluate(
+        self,
+        model: Any,  # a model, or its logits or generated ids for these rows
+        source: Any = "validation",  # a split's name, or anything that `prepare_test_dataset` takes or returns
+        by: str | Sequence[str] = (),  # columns of the input, for whose values `slices` has the metrics
+        *,
+        threshold: Any = None,  # as for `decode`
+        batch_size: int | None = None,  # rows that the model gets at once; by default as many as suit their length
+        **generate_kwargs: Any,  # for `generate`; with any of them, a `Chat` or `Completion` is scored on its texts too
+    ) -> "Evaluation":
+        "The task's metrics on the source rows, with intervals, classes, slices and mistakes."
+        from that_nlp_library.core.scoring.evaluation import Evaluation
+        from that_nlp_library.core.scoring.scorecards import scorecards
+
+        rows, outputs = self._scoring(model, source, batch_size, generate_kwargs)
+        return Evaluation(rows, *scorecards(rows, outputs, bool(generate_kwargs), threshold, listed(by)), listed(by))
+
+    def tune_thresholds(
+        self,
+        model: Any,  # a model, or its logits for these rows
+        source: Any = "validation",  # a split's name, or anything that `prepare_test_dataset` takes or returns
+        *,
+        batch_size: int | None = None,  # rows that the model gets at once; by default as many as suit their length
+    ) -> Any:
+        "Set and return the threshold with the best F1: one for each class of a multi-label head, or that of `Answers`."
+        from that_nlp_library.core.scoring.thresholds import tune_thresholds
+
+        return tune_thresholds(*self._scoring(model, source, batch_size, {}))
 
     def save(
         self,

@@ -8,8 +8,9 @@ __all__ = ['visible', 'as_html', 'shortened', 'percent', 'counted', 'PageBlock',
 
 # %% ../../../nbs/core/reporting/page.ipynb #82c0211a
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from textwrap import fill
 from typing import Any
@@ -97,12 +98,17 @@ def plain(text: str) -> PageBlock:
     return PageBlock(as_html(text), visible(text))
 
 # %% ../../../nbs/core/reporting/page.ipynb #fb34fd5b
-def table(frame: pd.DataFrame, titles: dict[str, str] | None = None) -> PageBlock:
-    "`frame` with numbers on the right, and a bar behind each share. `titles` rename columns."
+def table(
+    frame: pd.DataFrame,
+    titles: dict[str, str] | None = None,  # in place of some columns' names
+    formats: Mapping[str, Callable[[float], str]] | None = None,  # for the numbers of some columns
+) -> PageBlock:
+    "`frame` with numbers on the right, and a bar behind each share."
+    spellings = [(formats or {}).get(name, partial(_cell, name)) for name in frame]
     names = [(titles or {}).get(name, name.replace("_", " ")) for name in frame]
     numeric = [is_numeric_dtype(frame[name]) for name in frame]
     records = frame.astype(object).to_numpy().tolist()
-    cells = [[_cell(name, value) for name, value in zip(frame, record, strict=True)] for record in records]
+    cells = [[spell(value) for spell, value in zip(spellings, record, strict=True)] for record in records]
 
     def tag(kind: str, place: int, text: str, value: Any = None) -> str:
         is_share = frame.columns[place].endswith("share") and pd.notna(value)
@@ -152,6 +158,10 @@ _RULES = {
     ".tnl-token small": "display:block",
     ".tnl-trained": "background:#16a34a44;box-shadow:0 2px #16a34a",
     ".tnl-unknown": "background:#ef444444",
+    "mark": "color:inherit;padding:0 .15em;border-radius:3px",
+    "mark small": "margin-left:.3em;font-size:.72em;font-weight:650",
+    "mark.tnl-label": "background:#16a34a44",
+    "mark.tnl-prediction": "background:#ea580c44",
     "img": "display:block;width:100%;max-width:42rem;margin:.8em 0;border-radius:6px",
 }
 _STYLE = "".join(f".tnl-page {selector}{{{rule}}}" for selector, rule in _RULES.items()) + (
