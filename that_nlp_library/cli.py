@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -91,6 +92,14 @@ def _list_steps(options: dict[str, Any]) -> None:
     print(f"For either:\n  {', '.join(name for name in BUILTINS if hasattr(str, name))}")
 
 
+def _score(command: str, options: dict[str, Any]) -> None:
+    from that_nlp_library import TextDataController
+    from that_nlp_library.core.command.scoring_commands import run_evaluate, run_predict
+
+    controller = TextDataController.load(options["folder"], data=False, trust_code="trust_code" in options)
+    print({"predict": run_predict, "evaluate": run_evaluate}[command](controller, options))
+
+
 def _bench(options: dict[str, Any]) -> None:
     from that_nlp_library._bench.pipeline import compare_pipelines
 
@@ -123,7 +132,8 @@ def main(
         debug = options.pop("debug", False)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            {"prepare": _prepare, "steps": _list_steps, "bench": _bench}[command](options)
+            run = {"prepare": _prepare, "steps": _list_steps, "bench": _bench}.get(command, partial(_score, command))
+            run(options)
     except SystemExit as stop:  # --help and --version
         return int(stop.code or 0)
     except KeyboardInterrupt:

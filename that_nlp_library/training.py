@@ -21,6 +21,7 @@ from .core.training.model_loading import embed_added_tokens, load_model
 from .core.training.on_loaders import OnLoaders
 from .core.training.saving_trainer import Saving
 from .core.training.targets import goal_of
+from .core.training.task_metrics import TaskMetrics
 from .core.training.weighting import Objective, Weighting, check_objective, class_weights_of
 
 # %% ../nbs/api/training.ipynb #409e77fe
@@ -38,7 +39,7 @@ def model_for(
     return model
 
 # %% ../nbs/api/training.ipynb #1156f8ab
-class TextTrainer(Weighting, Saving, OnLoaders, Generating):
+class TextTrainer(TaskMetrics, Weighting, Saving, OnLoaders, Generating):
     "A `Trainer` that trains, evaluates and predicts on the loaders of a controller."
 
     def __init__(

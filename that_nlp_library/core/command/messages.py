@@ -11,7 +11,7 @@ import re
 import shlex
 from typing import Any
 
-from .options import BENCH, PREPARE, Option
+from .options import BENCH, PREDICT, PREPARE, Option
 
 # %% ../../../nbs/core/command/messages.ipynb #07aec5ea
 def as_typed(option: Option, value: Any) -> str:
@@ -31,7 +31,7 @@ def as_typed(option: Option, value: Any) -> str:
     return f"{option.flag} " + (f" {option.flag} " if option.takes == "repeats" else " ").join(typed)
 
 # %% ../../../nbs/core/command/messages.ipynb #d91e9582
-_BY_ARGUMENT = {option.argument: option for option in reversed([*PREPARE.values(), *BENCH])}
+_BY_ARGUMENT = {option.argument: option for option in reversed([*PREPARE.values(), *BENCH, *PREDICT])}
 _QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
 _VALUE = rf"{_QUOTED}|\[(?:{_QUOTED}|[^]'\"])*\]|\{{(?:{_QUOTED}|[^}}'\"])*\}}|-?\w+(?:\.\d+)?"
 _MENTION = re.compile(

@@ -380,11 +380,9 @@ class Controller(_WithClasses, _WithBatches, _WithNewRows):
         **generate_kwargs: Any,  # for `generate`; with any of them, a `Chat` or `Completion` is scored on its texts too
     ) -> "Evaluation":
         "The task's metrics on the source rows, with intervals, classes, slices and mistakes."
-        from that_nlp_library.core.scoring.evaluation import Evaluation
-        from that_nlp_library.core.scoring.scorecards import scorecards
+        from that_nlp_library.core.scoring.evaluation import evaluate
 
-        rows, outputs = self._scoring(model, source, batch_size, generate_kwargs)
-        return Evaluation(rows, *scorecards(rows, outputs, bool(generate_kwargs), threshold, listed(by)), listed(by))
+        return evaluate(*self._scoring(model, source, batch_size, generate_kwargs), listed(by), threshold)
 
     def tune_thresholds(
         self,

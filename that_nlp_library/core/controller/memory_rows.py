@@ -173,6 +173,10 @@ class MemoryRows(Rows):
                 self._run.tables[split] = spool(dataset.with_format("arrow").iter(BLOCK_ROWS), dataset.data.schema)
         return self._run
 
+    @property
+    def has_train_texts(self) -> bool:
+        return super().has_train_texts and "train" in self.run.selected
+
     def find_heads(self) -> tuple[Head, ...]:
         return self.run.heads
 

@@ -68,6 +68,11 @@ class _Inputs:
         return not self.is_loaded and self.ddict is None
 
     @property
+    def has_train_texts(self) -> bool:
+        "Whether `selected` can give the train rows."
+        return "train" in (self.ddict or ()) and self.ddict["train"] is self.published.get("train")
+
+    @property
     def settings(self) -> dict[str, Any]:
         "What a save keeps of the arguments that change no row."
         return asdict(self.pace) | {"read_options": self.read_options.to_dict()}

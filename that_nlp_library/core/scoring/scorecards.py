@@ -80,15 +80,15 @@ def _no_labels(rows: ScoredRows) -> InputError:
     return InputError(f"{rows.name} has no labels{where}, so there is nothing to score. predict needs none.")
 
 
-def _verdicts(generates: bool, trial: Trial, golds: list[Gold]) -> dict[tuple[str, str], list[Verdict]]:
+def _verdicts(of_writing: Sequence[str], trial: Trial, golds: list[Gold]) -> dict[tuple[str, str], list[Verdict]]:
     if any(gold.measure == "none" for gold in golds):
         raise InputError(f"{type(trial.rows.plan.task).__name__} has no metrics. Score what predict gives yourself.")
     golds = [gold for gold in golds if gold.labels is not None or gold.measure in _LABELS_IN_BATCHES]
     if [gold.measure for gold in golds] == ["tokens", "text"]:
         if isinstance(trial.outputs, GivenOutputs):
             golds = golds[1:] if trial.outputs.are_ids else golds[:1]
-        elif not generates:
-            golds = golds[:1]
+        else:
+            golds = [gold for gold in golds if gold.measure in of_writing]
     if not golds:
         raise _no_labels(trial.rows)
     return {(gold.name, gold.measure): VERDICTS[gold.measure](trial, gold) for gold in golds}
@@ -100,10 +100,14 @@ def _texts(task: Task, selected: pa.Table) -> dict[str, Any]:
 
 
 def scorecards(
-    rows: ScoredRows, outputs: Outputs, generates: bool = False, threshold: Any = None, columns: Sequence[str] = ()
+    rows: ScoredRows,
+    outputs: Outputs,
+    of_writing: Sequence[str] = ("tokens",),  # the measures for a task that has both "tokens" and "text"
+    threshold: Any = None,
+    columns: Sequence[str] = (),
 ) -> tuple[dict[str, Scorecard], pa.Table]:
     "The scorecard of each head that has labels, and the facts of each row: its number, texts and input `columns`."
-    judged = judge(rows, outputs, partial(_verdicts, generates), threshold, columns, partial(_texts, rows.plan.task))
+    judged = judge(rows, outputs, partial(_verdicts, of_writing), threshold, columns, partial(_texts, rows.plan.task))
     classes = {head.name: head.classes for head in rows.plan.heads}
     cards: dict[str, Scorecard] = {}
     for (name, kind), verdicts in judged.verdicts.items():

@@ -40,7 +40,7 @@ def _by_length(lengths: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
     bounds = np.unique(np.quantile(lengths, [0.25, 0.5, 0.75, 1], method="lower"))
     for low, high in pairwise([-1, *bounds]):
         rows = np.flatnonzero((lengths > low) & (lengths <= high))
-        yield f"{lengths[rows].min():,}–{high:,}", rows
+        yield "–".join(f"{length:,}" for length in np.unique([lengths[rows].min(), high])), rows
 
 
 def slice_table(card: Scorecard, columns: Mapping[str, Sequence[Any]], lengths: NDArray[Any]) -> pd.DataFrame:
