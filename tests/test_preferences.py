@@ -117,7 +117,6 @@ def test_masks_have_the_shares_of_transformers(masked, options, prepared):
     assert shares(list(tdc.dataloader()), mask_id) == pytest.approx(shares([theirs], mask_id), abs=0.025)
 
 
-@pytest.mark.xfail(reason="the loader does not pass its epoch to the collator yet")
 def test_masks_change_with_the_epoch_and_with_nothing_else(prepared):
     def masks(tdc, split, epoch, **options):
         loader = tdc.dataloader(split, shuffle=False, **options)

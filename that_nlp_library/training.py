@@ -22,7 +22,8 @@ from .core.training.on_loaders import OnLoaders
 from .core.training.saving_trainer import Saving
 from .core.training.targets import goal_of
 from .core.training.task_metrics import TaskMetrics
-from .core.training.weighting import Objective, Weighting, check_objective, class_weights_of
+from .core.training.varied_steps import VariedSteps
+from .core.training.weighting import Objective, check_objective, class_weights_of
 
 # %% ../nbs/api/training.ipynb #409e77fe
 def model_for(
@@ -39,7 +40,7 @@ def model_for(
     return model
 
 # %% ../nbs/api/training.ipynb #1156f8ab
-class TextTrainer(TaskMetrics, Weighting, Saving, OnLoaders, Generating):
+class TextTrainer(TaskMetrics, VariedSteps, Saving, OnLoaders, Generating):
     "A `Trainer` that trains, evaluates and predicts on the loaders of a controller."
 
     def __init__(
@@ -51,6 +52,8 @@ class TextTrainer(TaskMetrics, Weighting, Saving, OnLoaders, Generating):
         class_weights: bool = False,  # weight the loss by `controller.class_weights`
         sample_weights: str | None = None,  # a column of `cols_to_keep` that weights each row's loss
         keep: str | Sequence[str] = (),  # columns that ride in each batch, as do those that `forward` names
+        max_tokens: int | None = None,  # in place of `per_device_train_batch_size`: a batch's tokens, with padding
+        distinct: bool = False,  # no text stands in two rows of a train batch
         **kwargs: Any,  # the other arguments of `Trainer`; a `data_collator` gets lists of unpadded rows
     ) -> None:
         check_version()
@@ -60,6 +63,8 @@ class TextTrainer(TaskMetrics, Weighting, Saving, OnLoaders, Generating):
         self._goal = goal_of(controller)
         self._keep = [*listed(keep), *listed(sample_weights)]
         self._collate_fn = kwargs.get("data_collator")
+        self._max_tokens = max_tokens
+        self._distinct = distinct
         self._persistent_loaders = {}
         self._generate_kwargs = {}
         if args is not None:

@@ -7,7 +7,7 @@ __all__ = ['processes_per_replica', 'Preparable']
 
 # %% ../../../nbs/core/adapters/for_accelerate.ipynb #4d610833
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from itertools import chain, pairwise
 from typing import Any
 
@@ -43,8 +43,8 @@ class Preparable:
     def _is_accelerate_prepared(self, value: bool) -> None:
         self.is_prepared = value
 
-    def _accelerated(self, steps: Iterable[Any], step_rows: int) -> Generator[tuple[Any, int], None, None]:
-        "`steps`, each a batch and the rows of its step on all ranks, with the batches on the device."
+    def _accelerated(self, steps: Iterable[Any], remainder: Callable[[Any], int]) -> Generator[Any, None, None]:
+        "`steps`, pairs of a batch and a note, with the batches on the device. `remainder` reads the note."
         from accelerate.state import GradientState, PartialState
         from accelerate.utils import send_to_device
 
@@ -53,9 +53,9 @@ class Preparable:
         state._add_dataloader(self)
         try:
             for step, following in pairwise(chain(steps, [None])):
-                batch, rows = step  # type: ignore[misc]
+                batch, note = step  # type: ignore[misc]
                 self.end_of_dataloader = following is None
-                self.remainder = rows % step_rows
-                yield send_to_device(batch, PartialState().device), rows
+                self.remainder = remainder(note)
+                yield send_to_device(batch, PartialState().device), note
         finally:
             state._remove_dataloader(self)

@@ -23,24 +23,28 @@ from ..base.errors import InputTypeError
 from ..base.workers import this_worker
 from .collate import Collator
 from .feeds import Feed, Order
-from .loader_state import END, Place
+from .filling import Rule
+from .loader_state import END, InWindow, Place
 from .ordering import Deal
 
 # %% ../../../nbs/core/batches/batch_dataset.ipynb #a7ab830e
 def _as_numbers(place: Place, fills: bool) -> list[int]:
-    return [fills, place.seen, *place.mark, *astuple(place.order)]
+    return [fills, place.window is not None, place.seen, *place.mark, *astuple(place.order)]
 
 
 def _from_numbers(numbers: list[int]) -> tuple[Place, bool]:
-    fills, seen, *rest = numbers
+    fills, has_window, seen, *rest = numbers
     mark = Bookmark(*rest[: len(START)])
     kinds = map(type, astuple(Order()))
     order = Order(*(kind(number) for kind, number in zip(kinds, rest[len(START) :], strict=True)))
-    return Place(order, seen, mark), bool(fills)
+    return Place(order, seen, mark, InWindow() if has_window else None), bool(fills)
 
 # %% ../../../nbs/core/batches/batch_dataset.ipynb #0d09534a
 class Batches(IterableDataset[Any]):
     "One rank's batches. Each comes with the number of rows that its step has on all ranks together."
+
+    rule: Rule | None = None  # if their sizes vary
+    window: InWindow | None = None  # of the last start that had one; it reaches only workers that are started later
 
     def __init__(self, feed: Feed, deal: Deal, shuffle: bool, collator: Collator, collate_fn: Any) -> None:
         self.feed = feed
@@ -68,13 +72,22 @@ class Batches(IterableDataset[Any]):
         place, _ = _from_numbers(self.start.tolist())
         return self.rows_in(place.order.epoch)
 
-    def _collated(self, table: pa.Table, sizes: list[int]) -> Iterator[Any]:
+    @property
+    def is_uneven(self) -> bool:
+        "Whether epochs may differ in their number of batches."
+        return self.rule is not None or self.feed.stage.regroups
+
+    def loss_weight(self, batch: Any) -> float:
+        "What the mean loss of `batch` is multiplied by."
+        return 1.0
+
+    def _collated(self, table: pa.Table, sizes: list[int], epoch: int) -> Iterator[Any]:
         if self.collate_fn is None:
-            return self.collator.batches(table, sizes)
+            return self.collator.batches(table, sizes, self.feed.stage.at_epoch(epoch))
         rows = iter(table.select(self.collator.columns(table.column_names)).to_pylist())
         return (self.collate_fn([next(rows) for _ in range(size)]) for size in sizes)
 
-    def at(self, place: Place, fills: bool = False) -> Generator[tuple[Any, int], None, None]:
+    def at(self, place: Place, fills: bool = False) -> Generator[tuple[Any, Any], None, None]:
         "The batches from `place` on. `fills` is as for `Deal`."
         deal = replace(self.deal, fills=fills)
         waiting: deque[list[tuple[int, int]]] = deque()
@@ -88,12 +101,35 @@ class Batches(IterableDataset[Any]):
         with closing(self.feed.finished(own_rows(), place.order.epoch)) as tables:
             for table in tables:
                 sizes, steps = zip(*waiting.popleft(), strict=True)
-                yield from zip(self._collated(table, list(sizes)), steps, strict=True)
+                yield from zip(self._collated(table, list(sizes), place.order.epoch), steps, strict=True)
+
+    def after(self, place: Place, step: Any) -> Place:
+        "Where the epoch stands if `step` came with the batch at `place`."
+        return Place(place.order, place.seen + (self.deal.step_rows if self.deal.even else step), place.mark)
+
+    def remainder(self, step: Any) -> int:
+        "The rows of `step` if it is short, and otherwise 0."
+        return step % self.deal.step_rows
+
+    def count(self, place: Place, fills: bool = False) -> int | None:
+        "The number of batches from `place` on, if it is known."
+        size = self.feed.size(place.order.epoch)
+        return size and replace(self.deal, fills=fills).batch_count(max(size - place.seen, 0))
+
+    def progress(self, start: Place, place: Place) -> tuple[int, int | None]:
+        "The steps before and after `place`, in a pass from `start`."
+        return -(-place.seen // self.deal.step_rows), self.count(place)
+
+    def get_ready(self, place: Place) -> None:
+        "Do now what each worker would otherwise do for itself."
+        self.feed.get_ready(place.order)
 
     def start_at(self, place: Place, fills: bool = False) -> None:
         "Say where iterating starts, in this process and in the workers."
         self.start[:] = torch.tensor(_as_numbers(place, fills))
+        self.window = place.window or self.window
 
-    def __iter__(self) -> Iterator[tuple[Any, int]]:
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
         settle_in_child()
-        yield from self.at(*_from_numbers(self.start.tolist()))
+        place, fills = _from_numbers(self.start.tolist())
+        yield from self.at(replace(place, window=self.window if place.window else None), fills)

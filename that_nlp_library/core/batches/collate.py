@@ -85,8 +85,8 @@ class Collator:
         wanted = {*self.plan.batch_format(present).columns, *self.keep}
         return [name for name in present if name in wanted]
 
-    def fitted(self, feed: Feed) -> Feed:
-        "`feed` with just the columns of a batch."
+    def fitted(self, feed: Feed, with_texts: bool = False) -> Feed:
+        "`feed` with just the columns of a batch, and those of the texts if they are wanted."
         form = self.plan.batch_format(feed.columns)
         if {*form.sequences, *form.arrays}.isdisjoint(feed.columns):
             raise InputError("These rows have no token ids. Pass what prepare_test_dataset returned.")
@@ -98,7 +98,7 @@ class Collator:
                     if name in feed.columns
                     else f"The rows have no column {name!r} to keep. {fix}."
                 )
-        return feed.narrowed(self.columns(feed.columns))
+        return feed.narrowed(self.columns(feed.columns) + (feed.text_columns if with_texts else []))
 
     def _padded(self, rows: Ragged, fill: int | None, side: str, sizes: Sequence[int]) -> Iterator[torch.Tensor]:
         lengths = rows.lengths

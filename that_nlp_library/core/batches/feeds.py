@@ -72,6 +72,7 @@ class Feed:
     task_rows: int  # how many rows to finish at once
     is_one_ranks_part = False  # whether the source was split between the ranks beforehand
     can_change = False  # whether its data can change under it
+    finishes_all = False  # whether its loader reads all rows of an epoch, and more than once
     older: tuple[int, TextStage] | None = None  # an epoch that an older release began, and its text stage then
 
     def stage_at(self, epoch: int) -> TextStage:
@@ -88,6 +89,10 @@ class Feed:
 
     def narrowed(self, columns: Collection[str]) -> "Feed":
         "A feed that need give only these columns."
+        return self
+
+    def aside(self) -> "Feed":
+        "A feed for a look at the rows, which changes none of the controller's counts."
         return self
 
     def size(self, epoch: int) -> int | None:
@@ -112,6 +117,20 @@ class Feed:
     def finished(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
         "One finished table for each of `tables`."
         raise NotImplementedError
+
+    @property
+    def text_columns(self) -> list[str]:
+        "The finished columns that may hold the text behind some ids."
+        inputs = self.stage.task.reads.inputs
+        return [name for name in self.columns if name in inputs or f"{name}_input_ids" in self.columns]
+
+    def strings(self, unfinished: pa.Table, finished: pa.Table, epoch: int) -> list[Any]:
+        "The texts of the rows that `unfinished` became. They are the raw ones, where those are known."
+        columns = finished.select(self.text_columns).columns
+        return [column for column in columns if column.type in (pa.string(), pa.large_string())]
+
+    def _raw_strings(self, selected: pa.Table, epoch: int) -> list[Any]:
+        return self.stage.task.texts(selected)
 
 # %% ../../../nbs/core/batches/feeds.ipynb #caf5a3c8
 class TableFeed(Feed):
@@ -146,7 +165,7 @@ class TableFeed(Feed):
         return table.select([name for name in self.columns if name in table.column_names])
 
     def _stored(self, epoch: int) -> pa.Table:
-        if not (self._is_fresh(epoch) and (self.stage.regroups or self.stage_at(epoch).regroups)):
+        if not (self._is_fresh(epoch) and (self.finishes_all or self.stage.regroups or self.stage_at(epoch).regroups)):
             return self.table
         if self._regrouped is None or self._regrouped[0] != (epoch, self.older):
             self._regrouped = (epoch, self.older), self._finished_by(self.stage_at(epoch))
@@ -189,7 +208,12 @@ class TableFeed(Feed):
         )
 
     def finished(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
-        reruns = self._is_fresh(epoch) and not self.stage.regroups
+        reruns = self._is_fresh(epoch) and not (self.finishes_all or self.stage.regroups)
         gather = Gatherer(self.selected if reruns else self._stored(epoch))
         rows = (gather(table["place"].to_numpy()) for table in tables)
         return self.stage.at_epoch(epoch).run(rows, self.pace.num_proc, Tally()) if reruns else rows
+
+    def strings(self, unfinished: pa.Table, finished: pa.Table, epoch: int) -> list[Any]:
+        if self.selected is None or self.stage.regroups:
+            return super().strings(unfinished, finished, epoch)
+        return self._raw_strings(Gatherer(self.selected)(unfinished["place"].to_numpy()), epoch)

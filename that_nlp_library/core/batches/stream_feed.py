@@ -11,6 +11,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -77,6 +78,9 @@ class StreamFeed(Feed):
 
     def narrowed(self, columns: Collection[str]) -> "StreamFeed":
         return copy(self)  # a loader's own, which a state may change
+
+    def aside(self) -> "StreamFeed":
+        return StreamFeed(self.stream, self.stage, PassCounts(said=self.counts.said))
 
     def _digest(self, shuffles: bool, format: int) -> str:
         digests = (
@@ -163,3 +167,8 @@ class StreamFeed(Feed):
 
     def finished(self, tables: Iterable[pa.Table], epoch: int) -> Generator[pa.Table, None, None]:
         return (table for table in tables) if self.stage_at(epoch).regroups else self._run(tables, epoch)
+
+    def strings(self, unfinished: pa.Table, finished: pa.Table, epoch: int) -> list[Any]:
+        if self.stage.regroups:
+            return super().strings(unfinished, finished, epoch)
+        return self._raw_strings(unfinished, epoch)

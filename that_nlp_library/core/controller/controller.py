@@ -229,6 +229,8 @@ class _WithBatches(_Declared):
         num_workers: int = 0,  # DataLoader workers; with 0, the controller's `num_proc` workers do the text work
         rank: int | None = None,  # this process's rank; by default that of torch.distributed
         world_size: int | None = None,  # the number of ranks; by default that of torch.distributed
+        max_tokens: int | None = None,  # in place of `batch_size`: rows of like length, up to this many padded tokens
+        distinct: bool = False,  # no text stands in two rows of a batch, as in-batch negatives need
         group_by_length: bool = False,  # batch rows of like length, to save padding
         pad_to_multiple_of: int | None = None,  # round each batch's width up to a multiple of this
         keep: str | Sequence[str] = (),  # columns that ride in each batch: numbers as tensors, all else as lists
@@ -239,17 +241,20 @@ class _WithBatches(_Declared):
         from that_nlp_library.core.batches.collate import Collator
         from that_nlp_library.core.batches.loader import TextDataLoader
         from that_nlp_library.core.batches.ranks import rank_and_world
+        from that_nlp_library.core.batches.varied_batches import VariedBatches, rule_for
 
         multiple = None if pad_to_multiple_of is None else positive("pad_to_multiple_of", pad_to_multiple_of)
         collator = Collator(self._plan, multiple, listed(keep))
-        feed = collator.fitted(self._rows.feed_for(split))
+        feed = collator.fitted(self._rows.feed_for(split), with_texts=distinct)
         split = standard_split(split) if isinstance(split, str) else "test"
         if num_workers and feed.stage.in_process:
             raise InputError("A step is marked in_process, so it cannot run in DataLoader workers: use num_workers=0.")
         ranks = rank_and_world(rank, world_size, self._drew_seed)
         deal = Deal(positive("batch_size", batch_size), *ranks, split == "train", drop_last)
         shuffle = split == "train" if shuffle is None else bool(shuffle)
-        batches = Batches(feed, deal, shuffle, collator, kwargs.pop("collate_fn", None))
+        rule = rule_for(deal, collator.multiple, max_tokens, distinct, group_by_length)
+        parts = feed, deal, shuffle, collator, kwargs.pop("collate_fn", None)
+        batches = Batches(*parts) if rule is None else VariedBatches(*parts, rule)
         return TextDataLoader(batches, group_by_length, num_workers=num_workers, **kwargs)
 
 # %% ../../../nbs/core/controller/controller.ipynb #7b8c6490

@@ -18,7 +18,13 @@ from ..adapters.for_accelerate import processes_per_replica
 from ..base.errors import InputError
 from ..batches.kept_columns import signature_of, with_tensors
 from ..batches.loader import TextDataLoader
-from .arguments import EPOCHS_PER_SEED, first_epoch, train_options, worker_options
+from that_nlp_library.core.training.arguments import (
+    EPOCHS_PER_SEED,
+    batch_options,
+    first_epoch,
+    train_options,
+    worker_options,
+)
 from .checkpoints import read_loader_state
 from .targets import Goal
 
@@ -30,6 +36,8 @@ class OnLoaders(Trainer):
     _goal: Goal
     _keep: list[str]  # the columns that were asked for by name
     _collate_fn: Any  # the user's own, if any
+    _max_tokens: int | None  # of a train batch on each device
+    _distinct: bool
     _persistent_loaders: dict[str | None, Any]
 
     def _riding(self) -> list[str]:
@@ -39,12 +47,15 @@ class OnLoaders(Trainer):
         named = [name for name in self._goal.kept if (takes_all or name in wanted) and name != "labels"]
         return list(dict.fromkeys([*self._keep, *named]))
 
-    def _loader_of(self, split: Any, batch_size: int, **options: Any) -> Any:
+    def _loader_of(self, split: Any, **options: Any) -> Any:
         options = worker_options(self.args) | options
-        return self.controller.dataloader(split, batch_size, collate_fn=self._collate_fn, **options)
+        return self.controller.dataloader(split, collate_fn=self._collate_fn, **options)
 
     def get_train_dataloader(self) -> Any:
-        loader = self._loader_of("train", self._train_batch_size, keep=self._riding(), **train_options(self.args))
+        size = batch_options(self.args, self._train_batch_size, self._max_tokens)
+        loader = self._loader_of(
+            "train", keep=self._riding(), distinct=self._distinct, **size, **train_options(self.args)
+        )
         loader.set_epoch(first_epoch(self.args))
         return loader
 
@@ -59,7 +70,8 @@ class OnLoaders(Trainer):
         keep = [name for name in self._riding() if name in (getattr(rows, "column_names", None) or ())]
         if isinstance(rows, IterableDataset):
             rows = next((name for name in splits if splits[name] is rows and name != "train"), rows)
-        return self.accelerator.prepare(self._loader_of(rows, self.args.eval_batch_size, keep=keep, **options))
+        loader = self._loader_of(rows, batch_size=self.args.eval_batch_size, keep=keep, **options)
+        return self.accelerator.prepare(loader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -125,7 +137,7 @@ class InEpochs(OnLoaders):
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._loader = dataloader if isinstance(dataloader, TextDataLoader) else None
         epochs, *others = super().set_initial_training_values(args, dataloader)
-        is_uneven = self._loader is not None and (self._resumes or dataloader.dataset.feed.stage.regroups)
+        is_uneven = self._loader is not None and (self._resumes or dataloader.dataset.is_uneven)
         if is_uneven and args.max_steps > 0:
             epochs = sys.maxsize  # max_steps ends the run, however long its epochs are
         return epochs, *others
@@ -148,8 +160,11 @@ class InEpochs(OnLoaders):
         self._loader.load_state_dict(read_loader_state(checkpoint))
         epoch = self._loader.epoch % EPOCHS_PER_SEED
         done, left = self._loader.progress
-        if left is not None and not self._loader.dataset.feed.stage.regroups:  # type: ignore[attr-defined]
-            self._scheduled_steps = self._last_step(epoch, left, steps)
+        last_step = None if left is None else self._last_step(epoch, left, steps)
+        # Uneven epochs alone move the last step a little, and the unbroken run kept its schedule then.
+        slack = max(epochs, max_steps // 20) if self._loader.dataset.is_uneven else 0  # type: ignore[attr-defined]
+        if last_step is not None and abs(last_step - max_steps) > slack:
+            self._scheduled_steps = last_step
         if left == 0:
             return epoch + 1, 0
         return epoch, done + -done % self.args.gradient_accumulation_steps

@@ -75,6 +75,11 @@ class Objective:
             terms[name] = Term(problem_type, own, by_class, rows)
         return terms
 
+    def weights(self, batch: Mapping[str, Any]) -> Tensor:
+        "The weight of each term in a train batch."
+        self.check_batch(batch)
+        return torch.stack([term.weight() for term in self.terms(batch).values()])
+
     def loss(self, batch: Mapping[str, Any], outputs: Any, weights: Tensor | None = None) -> Tensor:
         "The loss of `batch`. `weights` has what each term is divided by, if not by its own weight."
         losses = []
@@ -128,7 +133,8 @@ class Weighting(OnLoaders):
         is_by_row = objective.goal.needs.kind != "TokenClassification" and any(
             one.problem_type == SINGLE_LABEL and one.name in objective.class_weights for one in objective.goal.targets
         )
-        if (objective.weight_column or is_by_row) and self.get_total_train_batch_size(self.args) == 1:
+        has_one_row = self._max_tokens is None and self.get_total_train_batch_size(self.args) == 1
+        if (objective.weight_column or is_by_row) and has_one_row:
             raise InputError(
                 "class_weights and sample_weights weigh the rows of a step against each other, and a step has one row. "
                 "Raise per_device_train_batch_size or gradient_accumulation_steps."
@@ -139,12 +145,15 @@ class Weighting(OnLoaders):
         self._step_weights = None
         if self._objective is None or not batches:
             return batches, items
-        self._objective.check_batch(batches[0])
-        weights = [torch.stack([term.weight() for term in self._objective.terms(one).values()]) for one in batches]
-        self._step_weights = torch.stack(weights).mean(0).to(device)
-        if self.args.average_tokens_across_devices:
-            self._step_weights = self.accelerator.reduce(self._step_weights, "mean")
+        self._step_weights = self._mean_weights(self._objective, batches, device)
         return batches, None
+
+    def _mean_weights(self, objective: Objective, batches: list[Any], device: Any) -> Tensor:
+        "What each batch of a step is divided by."
+        return self._mean_of_ranks(torch.stack([objective.weights(batch) for batch in batches]).mean(0).to(device))
+
+    def _mean_of_ranks(self, value: Tensor) -> Tensor:
+        return self.accelerator.reduce(value, "mean") if self.args.average_tokens_across_devices else value
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
