@@ -13,6 +13,8 @@ from pathlib import Path
 import datasets
 import fsspec
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from fixtures.released_2 import write as released_2
@@ -20,6 +22,7 @@ from huggingface_hub import DatasetCard
 from transformers import AutoTokenizer
 
 from that_nlp_library import Mix, TextDataController, TextDataControllerStreaming, tasks
+from that_nlp_library.core.controller.scored_rows import scored_rows
 from that_nlp_library.core.plan.plan import encoder_for
 from that_nlp_library.core.prepare.prepare import folder_for, prepare
 from that_nlp_library.core.select.executors import Inline
@@ -123,9 +126,56 @@ def test_a_state_resumes_on_another_world_size_in_a_copy(made):
         TextDataController.load("other").dataloader().load_state_dict(loader.state_dict())
 
 
-def test_held_out_rows_keep_their_raw_text_and_train_does_not(made):
-    eager, loaded = made(), TextDataController.load("out")
-    assert str(loaded.explain(0, "test")) == str(eager.explain(0, "test"))
+def without_addresses(text):
+    return text.replace("ana@example.org", "ADDRESS") + "!"
+
+
+class Copying(tasks.CustomTask):
+    inputs = "text"
+
+    def encode(self, rows, tokenizer):
+        return {"input_ids": tokenizer(rows["text"])["input_ids"]}
+
+
+HIDING = {
+    "pairs": {"main_text": "text", "text_pair": "other", "label_names": "kind", "metadatas": "kind_of_shop"},
+    "seq2seq": {"task": tasks.Seq2Seq("text", "kind", max_unknown=1)},
+    "lists": {"task": tasks.Texts("text", "many", samples={"many": 2})},
+    "chats": CHAT,
+    "completions": {"task": tasks.Completion("text", "kind")},
+    "preferences": {"task": tasks.Preference("text", "kind", "kind_of_shop")},
+    "custom": {"task": Copying()},
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_what_a_step_takes_out_is_nowhere_in_the_folder(made, monkeypatch, name):
+    texts = [f"soft coat {n % 25} of ana@example.org" for n in range(30)]
+    kinds = ["coat", "top"] * 15
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "yes"}] for text in texts]
+    rows = {"text": texts, "other": texts[::-1], "many": [[text] * 3 for text in texts], "messages": chats}
+    pd.DataFrame(rows | {"kind": kinds, "kind_of_shop": "web"}).to_json("mail.jsonl", orient="records", lines=True)
+    declaration = HIDING[name] | {"inp": "mail.jsonl", "content_transformations": without_addresses}
+    monkeypatch.setitem(CASES, "hiding", (declaration, {"max_length": 128}))
+    eager = made("hiding")
+    stored = [pa.ipc.open_stream(path).read_all() for path in Path("out/__selected").rglob("*.arrow")]
+    stored += [pq.read_table(path) for path in Path("out").rglob("*.parquet")]
+    assert "ana@" not in str([table.to_pylist() for table in stored]) + Path("out/report.html").read_text("utf-8")
+    for kind in KINDS:
+        loaded = kind.load("out", trust_code=True)
+        (portion,) = scored_rows(loaded._rows, "validation").portions(100)
+        assert portion.finished.to_pylist() == eager.main_ddict["validation"].data.table.to_pylist()
+        assert "ADDRESS!" in str(loaded.explain(0, "validation"))
+    if name == "pairs":
+        logits = [[1.0, 0.0]] * len(portion.finished)
+        assert loaded.evaluate(logits).metrics == eager.evaluate(logits).metrics
+        assert loaded.evaluate(logits).mistakes()["text"].str.endswith("ADDRESS!").all()
+        assert loaded.predict(logits, "validation").equals(eager.predict(logits, "validation"))
+
+
+def test_held_out_rows_keep_their_text_and_train_does_not(made):
+    eager, loaded = made("heads"), TextDataController.load("out")
+    assert str(loaded.explain(0, "validation")) == str(eager.explain(0, "validation"))
     with pytest.raises(ValueError, match="raw text of train"):
         loaded.explain(0)
     with pytest.raises(ValueError, match=r"report\.html"):

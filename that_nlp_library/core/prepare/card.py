@@ -33,7 +33,7 @@ batches = TextDataController.load(folder).dataloader("train")
 ```
 
 `report.html` describes the data, and `prepared.json` lists the shards and the rows that were dropped.
-The report quotes some texts, and `{SELECTED}/` holds those of validation and test, as they were before any cleaning.
+`{SELECTED}/` holds each row's place in the input, and the texts and labels of validation and test.
 """
 
 

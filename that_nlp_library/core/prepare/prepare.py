@@ -25,7 +25,7 @@ from .card import card_for
 from .out_folder import CARD, Draft, OutFolder
 from .shards import Output, write_shards
 from ..read.inputs import SPLITS
-from ..reporting.report import make_report
+from ..reporting.report import Report, make_report
 from ..reporting.report_rows import Coverage
 from ..select.count_warnings import warn_of_counts
 from ..select.executors import Executor
@@ -36,9 +36,20 @@ from ..text_steps.step import step_to_json
 from ..tokens.encoder import Encoder
 
 # %% ../../../nbs/core/prepare/prepare.ipynb #cc6ccf18
+def _without_quotes(report: Report) -> Report:
+    "The report's texts are raw, and a transformation may be there to hide something in them."
+    tables = {name: getattr(report, name) for name in ("repeats", "conflicts", "near_copies")}
+    blanked = {name: rows.assign(**dict.fromkeys(rows.filter(like="text"), "")) for name, rows in tables.items()}
+    notes = [*report.notes, "It quotes no text, since it knows them only as they were before the transformations."]
+    return replace(report, notes=notes, dropped_examples=report.dropped_examples[:0], **blanked)
+
+
 def _write_report(cover: Callable[[], Coverage], folder: Path) -> str | None:
     try:
-        return make_report(cover()).save(folder / "report.html").name
+        covered = cover()
+        report = make_report(covered)
+        shared = _without_quotes(report) if covered.plan.spec.transformations else report
+        return shared.save(folder / "report.html").name
     except Exception as error:  # the shards may have taken hours, and are whole without it
         warnings.warn(f"The data is prepared, but its report failed: {error!r}", DataWarning, stacklevel=2)
         return None

@@ -63,7 +63,8 @@ def take_back(draft: Draft, shard: Shard) -> pa.Table:
 # %% ../../../nbs/core/prepare/shard_files.ipynb #ae2b1997
 def worth_keeping(stage: TextStage, selected: pa.Table) -> pa.Table:
     "The columns of selected rows that are stored beside the shards."
-    kept = selected.drop_columns(cleaned_columns(selected))
+    kept = selected if stage.split == "train" else stage.without_raw_text(selected)
+    kept = kept.drop_columns(cleaned_columns(kept))
     if stage.split == "train":
         labels = map(label_column, range(len(stage.plan.heads)))
         kept = kept.select([name for name in (ROW, COPY, *labels) if name in kept.column_names])

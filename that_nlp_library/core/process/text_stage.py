@@ -7,6 +7,7 @@ __all__ = ['RAW_TEXT', 'TOKENIZATION', 'TextStage']
 
 # %% ../../../nbs/core/process/text_stage.ipynb #875456bc
 import re
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from copy import copy
@@ -27,7 +28,7 @@ from ..base.tally import ENGINE, PACKED_TOKENS, PACKS, WINDOWS, Tally
 from ..base.user_functions import naming_rows
 from ..base.workers import ordered_map
 from ..plan.plan import Plan
-from ..plan.steps import apply_step, cleaned_columns, metadata_prefixes
+from ..plan.steps import RAW_IS_GONE, apply_step, cleaned_columns, metadata_prefixes
 from .long_rows import finished_rows
 from .packing import pack_schema, packed
 from ..tasks.finished import with_example
@@ -98,6 +99,9 @@ class _TextSteps:
 
     def trace(self, batch: TextBatch, cleaned: list[list[str]] | None = None) -> Iterator[str]:
         "Apply one step after the other to `batch`, and yield the name of each. `cleaned` spares the transformations."
+        if RAW_IS_GONE in batch.table.column_names:
+            yield "cleaned text"
+            return
         yield RAW_TEXT
         if cleaned:
             batch.edit(cleaned, False)
@@ -182,6 +186,15 @@ class TextStage(_TextSteps):
         if not self.packs:
             return self.layout(selected)[0]
         return Features.from_arrow_schema(pack_schema(self.task, self.plan.tokenizing))
+
+    def without_raw_text(self, selected: pa.Table) -> pa.Table:
+        "Held-out rows that give the same finished rows, and hold nothing that a transformation takes out of those."
+        batch = self.begin(selected)
+        if not self.spec.transformations or batch.keeps_raw:
+            return selected
+        with self.naming(selected):
+            deque(self.trace(batch, _already_cleaned(batch)), 0)
+        return batch.as_selected().append_column(RAW_IS_GONE, [np.ones(len(selected), bool)])
 
     def __call__(self, table: pa.Table) -> tuple[pa.Table, Tally]:
         tally = Tally()

@@ -207,6 +207,8 @@ _SPACES = [code for code in range(0x3001) if chr(code).isspace()]
 class TracedBatch(TextBatch):
     "Texts whose last column has `spans`, one list for each row."
 
+    keeps_raw = True
+
     def __init__(
         self, table: pa.Table, arrays: list[Any], spans: Callable[[], Iterable[Sequence[tuple[int, int]]]]
     ) -> None:

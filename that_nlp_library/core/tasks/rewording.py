@@ -68,6 +68,7 @@ WORDS = f"{HIDDEN}_words"  # the column of selected rows that holds them
 class WordBatch(TextBatch):
     "Sentences whose words are followed through the steps."
 
+    keeps_raw = True
     words: list[list[str]] | None = None  # once they are edited
     raw_numbers: list[list[int]]  # of each word; -1 for a new one
     deleted = 0  # by transformations

@@ -22,6 +22,7 @@ from ..base.user_functions import RowFailure
 class TextBatch:
     "The texts of some selected rows, between two steps."
 
+    keeps_raw = False  # whether the finished rows hold the raw texts too, as labels on tokens need
     can_draw = False  # whether some rows have several texts to choose from
 
     def __init__(self, table: pa.Table, columns: list[list[str]], owners: NDArray[Any] | None = None) -> None:
@@ -58,6 +59,16 @@ class TextBatch:
     def edit(self, columns: list[list[str]], augmented: bool) -> None:
         "Take what a transformation or an augmentation made of `self.columns`."
         self.columns = columns
+
+    def as_selected(self) -> pa.Table:
+        "The selected rows, with each of their texts as the steps have left it."
+        table = self.table
+        names = [field.name for field in table.schema if field.type == pa.string()]
+        for raw, edited in zip(self._unchanged[1], self.arrays(), strict=True):
+            name = next(name for name in names if self.table[name].fill_null("").equals(raw))
+            names.remove(name)
+            table = table.set_column(table.column_names.index(name), table.field(name), edited)
+        return table
 
     def keys(self, rows: Keys) -> Keys:
         "One random key for each text of a column, from those of the rows."

@@ -103,6 +103,14 @@ class ListBatch(TextBatch):
         sizes = np.array([list(map(len, self.lists[name])) for name in self.counts]).T
         return int((sizes < list(self.counts.values())).any(axis=1).sum())
 
+    def as_selected(self) -> pa.Table:
+        table = self.table
+        columns = iter(self.columns)
+        for name, count in self.counts.items():
+            cells = [_cell(list(texts)) for texts in zip(*islice(columns, count), strict=True)]
+            table = table.set_column(table.column_names.index(name), name, pa.array(cells, pa.string()))
+        return table
+
     def draw(self, keys: Keys) -> None:
         shuffled = {name: _shuffled(self.lists[name], derive(keys, side)) for side, name in enumerate(self.lists)}
         self.columns = self._leading(shuffled)
