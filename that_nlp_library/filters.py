@@ -17,18 +17,14 @@ from .core.base.arguments import is_collection
 from .core.base.errors import InputError, InputTypeError
 from .core.base.value_filters import ValueFilter
 
-# %% ../nbs/api/filters.ipynb #6a6f7bfe
+# %% ../nbs/api/filters.ipynb #0d7767e7
 not_missing = ValueFilter("not_missing")
 
-
+# %% ../nbs/api/filters.ipynb #6a6f7bfe
 def _count(n: Any) -> int:
     if isinstance(n, bool) or not isinstance(n, Integral) or int(n) < 0:
         raise InputError(f"A number of words is a whole number from 0 up, not {n!r}.")
     return int(n)
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def min_words(
@@ -43,6 +39,10 @@ def max_words(
 ) -> Callable[[Any], bool]:
     "Keeps a text of at most `n` words."
     return ValueFilter("max_words", (_count(n),))
+
+# %% ../nbs/api/filters.ipynb #479b9b73
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def is_in(
@@ -63,7 +63,7 @@ def between(
         raise InputError(f"between({low!r}, {high!r}) keeps nothing: the lower end comes first.")
     return ValueFilter("between", (_plain(low), _plain(high)))
 
-
+# %% ../nbs/api/filters.ipynb #6bbd1622
 def matches(
     pattern: str | re.Pattern[str],  # a regular expression of Python's `re`
 ) -> Callable[[Any], bool]:

@@ -207,13 +207,16 @@ def fill_mask_augmentation(
 ) -> Augmenter:
     "Replace words with a masked language model's guesses. The model stays in the main process."
     step = word_augmenter(MaskFiller(pipeline, top_k, batch_size), p, word_p, protect)
-    step.name, step.in_process = "fill_mask_augmentation", True
+    step.name = "fill_mask_augmentation"
+    step.in_process = True
     return step
 
 # %% ../nbs/api/text_augmentation.ipynb #0d5b701a
 def _first_result(aug: Any, text: str) -> str:
     results = aug.augment(text) if text.strip() else text
-    return results if isinstance(results, str) else results[0] if results else text
+    if isinstance(results, str):
+        return results
+    return results[0] if results else text
 
 
 def _nlpaug_step(aug: Any = None, p: float = 0.5, seed: int | None = None) -> Step:

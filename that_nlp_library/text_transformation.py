@@ -44,7 +44,8 @@ def _segment_batch(
 ) -> list[str]:
     fixed = [standard_characters(word.strip()) for word in strings("fixed_words", fixed_words)]
     if normalize_text:
-        texts, fixed = normalize_batch(texts), normalize_batch(fixed)
+        texts = normalize_batch(texts)
+        fixed = normalize_batch(fixed)
     kept_whole = tuple(fixed)
     return [segment(text, kept_whole) for text in texts]
 
@@ -94,7 +95,10 @@ _DEEPEST = 2000
 
 
 def _plain_markup(text: str) -> str:
-    opened, depth, last_comment_end = Counter[str](), 0, text.rfind("-->")
+    "`text` without styling tags, and with each `<` that opens no tag escaped."
+    opened = Counter[str]()
+    depth = 0
+    last_comment_end = text.rfind("-->")
 
     def mended(tag: Any) -> str:
         nonlocal depth
@@ -102,15 +106,18 @@ def _plain_markup(text: str) -> str:
             return "&lt;" + tag[0][1:]
         if (name := (tag[2] or "").lower()) in _STYLING:
             return ""
-        if name and name not in _SELF_CLOSING and (opened[name] or not tag[1]):
-            opened[name], depth = (count + (-1 if tag[1] else 1) for count in (opened[name], depth))
+        closes = bool(tag[1])
+        if name and name not in _SELF_CLOSING and (opened[name] or not closes):
+            change = -1 if closes else 1
+            opened[name] += change
+            depth += change
             if depth > _DEEPEST:
                 raise InputError(f"html_to_text takes tags nested at most {_DEEPEST:,} deep. Filter such pages out.")
         return tag[0]
 
     return _MARKUP.sub(mended, text)
 
-
+# %% ../nbs/api/text_transformation.ipynb #5245a550
 @per_text
 def html_to_text(
     text: str,  # HTML, or plain text with some tags or entities in it
@@ -184,11 +191,14 @@ def _checked_results(fn: Callable[[list[str]], Any], texts: list[str]) -> list[s
 
 class _Batched(Augmenter):
     def __init__(self, fn: Callable[[list[str]], list[str]], batch_size: int | None, in_process: bool) -> None:
-        self.name, self.batch_size, self.in_process = UserFunction(fn).name, batch_size, in_process
+        self.name = UserFunction(fn).name
+        self.batch_size = batch_size
+        self.in_process = in_process
         self.function = UserFunction(partial(_checked_results, fn), self.name, draws=True)
 
     def apply(self, texts: list[str], keys: Keys) -> list[str]:
-        size, results = self.batch_size or len(texts) or 1, []
+        size = self.batch_size or len(texts) or 1
+        results: list[str] = []
         for start in range(0, len(texts), size):
             part = texts[start : start + size]
             try:

@@ -51,10 +51,7 @@ def get_tokenizer(
         raise InputError(f"'basic_english' is for language='en', not {language!r}.")
     return basic_english
 
-# %% ../nbs/api/vocab.ipynb #05412019
-_FORMAT, _VERSION = "that_nlp_library.vocab", 1
-
-
+# %% ../nbs/api/vocab.ipynb #6338bdf5
 def _require_tokens(tokens: Any, name: str) -> None:
     if isinstance(tokens, str):
         raise InputTypeError(f"{name} must be a list of tokens, not the single string {excerpt(tokens, 50)}.")
@@ -70,35 +67,13 @@ def _plain_index(index: Any) -> int | None:
         raise InputTypeError(f"The default index is a number: use set_default_index(vocab[{index!r}]).")
     return None if index is None else int(index)
 
-
-class Vocab(torch.nn.Module):
-    "Maps tokens to ids and back. The builders below make one from counts, texts, a file or a tokenizer."
+# %% ../nbs/api/vocab.ipynb #05412019
+class _Lookups(torch.nn.Module):
+    "The part of `Vocab` that looks tokens and ids up, written so that TorchScript can compile it."
 
     _itos: list[str]
     _stoi: dict[str, int]
     _default_index: int | None
-
-    def __init__(
-        self,
-        tokens: Iterable[str],  # the token of each id
-        default_index: int | None = None,  # the id of any other token; None makes one an error
-    ) -> None:
-        super().__init__()
-        if isinstance(tokens, Mapping):
-            raise TypeError("Vocab takes a list of tokens. To build one from counts, call vocab(counts).")
-        _require_tokens(tokens, "tokens")
-        self._itos = list(tokens)
-        if set(map(type, self._itos)) != {str}:
-            for token in self._itos:
-                _require_token(token)
-        self._stoi = dict(zip(self._itos, range(len(self._itos)), strict=True))
-        if len(self._stoi) < len(self._itos):
-            raise RuntimeError(f"Duplicate token found in tokens list: {Counter(self._itos).most_common(1)[0][0]}")
-        self.set_default_index(default_index)
-        self._splitter: Splitter | None = "basic_english"  # None: a user's function, which a saved file does not hold
-
-    def extra_repr(self) -> str:
-        return f"{len(self)} tokens, default_index={self._default_index}"
 
     @torch.jit.export
     def __len__(self) -> int:
@@ -181,6 +156,65 @@ class Vocab(torch.nn.Module):
         "The id of unknown tokens, if there is one."
         return self._default_index
 
+# %% ../nbs/api/vocab.ipynb #634798e0
+_FORMAT = "that_nlp_library.vocab"
+_VERSION = 1
+
+
+def _write_file(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
+    written = json.dumps({"format": _FORMAT, "version": _VERSION, **fields}, ensure_ascii=False, indent=0)
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid4().hex}.tmp")
+    try:
+        draft.write_text(written + "\n", encoding="utf-8")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    advice = f"{path} is not a file that Vocab.save wrote. For one token on each line, use vocab_from_file_object."
+    try:
+        data = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{advice} ({error})") from error
+    if not isinstance(data, dict) or data.get("format") != _FORMAT:
+        raise ValueError(advice)
+    if data.get("version") != _VERSION:
+        raise ValueError(
+            f"{path} has format version {data.get('version')}, but we read {_VERSION}. Upgrade that_nlp_library."
+        )
+    if not isinstance(data.get("tokens"), list):
+        raise ValueError(f"{path} is damaged: it has no list of tokens.")
+    return data
+
+# %% ../nbs/api/vocab.ipynb #e946788b
+class Vocab(_Lookups):
+    "Maps tokens to ids and back. The builders below make one from counts, texts, a file or a tokenizer."
+
+    def __init__(
+        self,
+        tokens: Iterable[str],  # the token of each id
+        default_index: int | None = None,  # the id of any other token; None makes one an error
+    ) -> None:
+        super().__init__()
+        if isinstance(tokens, Mapping):
+            raise TypeError("Vocab takes a list of tokens. To build one from counts, call vocab(counts).")
+        _require_tokens(tokens, "tokens")
+        self._itos = list(tokens)
+        if set(map(type, self._itos)) != {str}:
+            for token in self._itos:
+                _require_token(token)
+        self._stoi = dict(zip(self._itos, range(len(self._itos)), strict=True))
+        if len(self._stoi) < len(self._itos):
+            raise RuntimeError(f"Duplicate token found in tokens list: {Counter(self._itos).most_common(1)[0][0]}")
+        self.set_default_index(default_index)
+        self._splitter: Splitter | None = "basic_english"  # None: a user's function, which a saved file does not hold
+
+    def extra_repr(self) -> str:
+        return f"{len(self)} tokens, default_index={self._default_index}"
+
     @torch.jit.export
     def insert_token(
         self,
@@ -230,16 +264,7 @@ class Vocab(torch.nn.Module):
     ) -> None:
         "Write the vocabulary. An interrupted save leaves an earlier file whole."
         splitter = self._splitter if isinstance(self._splitter, str) else None
-        data = {"format": _FORMAT, "version": _VERSION, "default_index": self._default_index, "splitter": splitter}
-        written = json.dumps({**data, "tokens": self._itos}, ensure_ascii=False, indent=0)
-        target = Path(path).resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid4().hex}.tmp")
-        try:
-            draft.write_text(written + "\n", encoding="utf-8")
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        _write_file(path, {"default_index": self._default_index, "splitter": splitter, "tokens": self._itos})
 
     @classmethod
     def load(
@@ -247,19 +272,7 @@ class Vocab(torch.nn.Module):
         path: str | os.PathLike[str],  # a file that `save` wrote
     ) -> Self:
         "Read a saved vocabulary. No stored code is run."
-        advice = f"{path} is not a file that Vocab.save wrote. For one token on each line, use vocab_from_file_object."
-        try:
-            data = json.loads(Path(path).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{advice} ({error})") from error
-        if not isinstance(data, dict) or data.get("format") != _FORMAT:
-            raise ValueError(advice)
-        if data.get("version") != _VERSION:
-            raise ValueError(
-                f"{path} has format version {data.get('version')}, but we read {_VERSION}. Upgrade that_nlp_library."
-            )
-        if not isinstance(data.get("tokens"), list):
-            raise ValueError(f"{path} is damaged: it has no list of tokens.")
+        data = _read_file(path)
         loaded = cls(data["tokens"], data.get("default_index"))
         loaded._splitter = data.get("splitter")
         return loaded
@@ -390,7 +403,8 @@ def vocab_from_tokenizer(
     rename: Mapping[str, str] | None = None,  # old name -> new name, such as {"[PAD]": "<pad>"}
 ) -> Vocab:
     "The tokenizer's vocabulary, added tokens included. An id that it skips gets the token `<no token N>`."
-    ids, rename = tokenizer.get_vocab(), rename or {}
+    ids = tokenizer.get_vocab()
+    rename = rename or {}
     for old, new in rename.items():
         if old not in ids:
             raise InputError(

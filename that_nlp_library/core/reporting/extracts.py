@@ -22,7 +22,9 @@ from ..tasks.heads import label_column
 from ..tasks.task import Task
 
 # %% ../../../nbs/core/reporting/extracts.ipynb #e94d3499
-HASH, LABELS, LABELLED = "hash", "labels", "labelled"
+HASH = "hash"
+LABELS = "labels"
+LABELLED = "labelled"
 SAMPLE_BYTES = 1 << 20  # of the input files
 
 
@@ -45,10 +47,11 @@ def known_hashes(screen: Screen, rows: Allotment, split: str) -> Keys | None:
         return None
     return rows.column(COPY_HASH, split)
 
-
+# %% ../../../nbs/core/reporting/extracts.ipynb #efaf2204
 def extract(task: Task, selected: pa.Table, sampled: float = 1, hashes: Keys | None = None) -> Extract:
     "The extract of `selected`, with the share `sampled` of its texts."
-    texts, labels = task.texts(selected), task.labelling.compared(selected)
+    texts = task.texts(selected)
+    labels = task.labelling.compared(selected)
     if hashes is None:
         hashes = np.concatenate([hash_texts(task.texts(part)) for part in rechunk([selected], BLOCK_ROWS, 1)])
     labelled = np.all([np.full(len(selected), bool(labels)), *(column.is_valid().to_numpy() for column in labels)], 0)

@@ -7,16 +7,31 @@ __all__ = ['length_plot']
 
 # %% ../../../nbs/core/reporting/length_plot.ipynb #5766a3f7
 from base64 import b64encode
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from .page import PageBlock
 
-# %% ../../../nbs/core/reporting/length_plot.ipynb #a3120992
+# %% ../../../nbs/core/reporting/length_plot.ipynb #2fb15d2a
 _COLOURS = {"train": "#3b82f6", "validation": "#ea8a0c", "test": "#16a34a"}
 
 
+def _stairs(split: str, heights: NDArray[Any], edges: NDArray[Any]) -> str:
+    "A split's histogram, from each bar's height in pixels and the x of its right edge."
+    steps = "".join(f"V{160 - height:.1f}H{edge:.1f}" for height, edge in zip(heights, edges, strict=True))
+    fill = f"{_COLOURS[split]}80" if split == "train" else "none"
+    return f'<path d="M45 160{steps}V160" stroke="{_COLOURS[split]}" fill="{fill}"/>'
+
+
+def _tick_step(end: int) -> int:
+    "The least of 1, 2, 5, 10, 20 and so on that reaches `end` in six steps."
+    steps = (digit * 10**power for power in range(12) for digit in (1, 2, 5))
+    return next(step for step in steps if step * 6 >= end)
+
+# %% ../../../nbs/core/reporting/length_plot.ipynb #a3120992
 def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> PageBlock:
     "The share of each split's rows by length. `enough` keeps 99% whole, and `limit` is where texts are cut."
     longest = int(lengths["tokens"].max())
@@ -26,21 +41,15 @@ def length_plot(lengths: pd.DataFrame, enough: int, limit: int | None) -> PageBl
         split: np.histogram(part["tokens"].clip(upper=end), edges, weights=part["rows"] / part["rows"].sum())[0]
         for split, part in lengths.groupby("split", sort=False)
     }
-    top, scale = max(values.max() for values in shares.values()), 360 / edges[-1]
-    shapes, legend = [], {split: _COLOURS[split] for split in shares}
-    for split, values in shares.items():
-        stairs = "".join(
-            f"V{160 - 125 * share / top:.1f}H{45 + scale * edge:.1f}"
-            for share, edge in zip(values, edges[1:], strict=True)
-        )
-        fill = f"{_COLOURS[split]}80" if split == "train" else "none"
-        shapes.append(f'<path d="M45 160{stairs}V160" stroke="{_COLOURS[split]}" fill="{fill}"/>')
+    top = max(values.max() for values in shares.values())
+    scale = 360 / edges[-1]
+    shapes = [_stairs(split, 125 * values / top, 45 + scale * edges[1:]) for split, values in shares.items()]
+    legend = {split: _COLOURS[split] for split in shares}
     for name, colour, at in (("99%", "#555", enough), ("cut", "#dc2626", limit)):
         if at and at < edges[-1]:
             legend[f"{name}: {at:,}"] = colour
             shapes.append(f'<path d="M{45 + scale * (at + 1):.1f} 30V160" stroke="{colour}" stroke-dasharray="4"/>')
-    step = next(step for power in range(12) for digit in (1, 2, 5) if (step := digit * 10**power) * 6 >= end)
-    labels = [(45 + scale * tick, 175, f"{tick:,}") for tick in range(0, edges[-1], step)]
+    labels = [(45 + scale * tick, 175, f"{tick:,}") for tick in range(0, edges[-1], _tick_step(end))]
     labels += [(22, 39, f"{top:.0%}"), (22, 163, "0%")]
     labels.append((225, 194, "tokens before truncation" + (f" (last bar: up to {longest:,})" if end < longest else "")))
     shapes += [f'<text x="{x:.1f}" y="{y}">{text}</text>' for x, y, text in labels]

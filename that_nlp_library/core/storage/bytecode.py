@@ -24,23 +24,27 @@ class Import(NamedTuple):
     bound_to: str
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
+def _instructions(code: CodeType) -> Iterator[list[dis.Instruction]]:
+    "The instructions of `code`, and then those of each code object inside it."
+    yield [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from _instructions(constant)
 
 
 def _imports(instructions: list[dis.Instruction]) -> Iterator[Import]:
-    statement, unbound = Import("", (), 0, (), ""), False
+    statement = Import("", (), 0, (), "")
+    unbound = False  # whether an import waits for the name that it is stored under
     for position, instruction in enumerate(instructions):
         name = instruction.argval
         if instruction.opname == "IMPORT_NAME":
             level, fromlist = (earlier.argval for earlier in instructions[position - 2 : position])
-            statement, unbound = Import(name, fromlist or (), level, (), ""), True
+            statement = Import(name, fromlist or (), level, (), "")
+            unbound = True
         elif instruction.opname == "IMPORT_FROM":
             attributes = (name,) if statement.fromlist else (*statement.attributes, name)
-            statement, unbound = statement._replace(attributes=attributes), True
+            statement = statement._replace(attributes=attributes)
+            unbound = True
         elif unbound and instruction.opname.startswith("STORE_"):
             yield statement._replace(bound_to=name[0] if isinstance(name, tuple) else name)
             unbound = False
@@ -59,14 +63,15 @@ class Uses:
         self.rebinds: set[str] = set()
         self.sets_attributes: set[str] = set()
         self.changes_containers = False
-        for part in _with_inner(code):
-            self._read([item for item in dis.get_instructions(part) if item.opname != "EXTENDED_ARG"])
+        for instructions in _instructions(code):
+            self._read(instructions)
         self.rebinds &= self.globals | set(code.co_freevars)
 
     def _read(self, instructions: list[dis.Instruction]) -> None:
         self.imports += _imports(instructions)
         for position, instruction in enumerate(instructions):
-            operation, name = instruction.opname, instruction.argval
+            operation = instruction.opname
+            name = instruction.argval
             is_global = operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
             if is_global or "LOAD_FAST" in operation or ("LOAD" in operation and "DEREF" in operation):
                 if isinstance(name, tuple):  # Python 3.13 fuses two instructions

@@ -22,4 +22,6 @@ def fingerprint(
         return Walk().digest(value).hex()
     assigned: set[Hashable] = set()
     first = LooseWalk(assigned).digest(value)
-    return (LooseWalk(assigned).digest(value) if assigned else first).hex()
+    if not assigned:
+        return first.hex()
+    return LooseWalk(assigned).digest(value).hex()  # now without anything that a function assigns to

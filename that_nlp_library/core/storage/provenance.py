@@ -64,10 +64,11 @@ def module_release(name: object) -> str | None:
         return None
     return _PYTHON if spec.origin == "frozen" else file_release(spec.origin)
 
-
+# %% ../../../nbs/core/storage/provenance.ipynb #6cd99e30
 def is_published(value: Any) -> bool:
     "Whether `value` is what its qualified name leads to in an installed module, so that the name says it all."
-    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    module = getattr(value, "__module__", None)
+    name = getattr(value, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(name, str) or module_release(module) is None:
         return False
     return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)) is value

@@ -14,7 +14,7 @@ from ..base.arguments import is_collection, listed
 from ..base.errors import InputError
 from ..base.user_functions import UserFunction, by_column
 
-# %% ../../../nbs/core/tasks/head_specs.ipynb #8f2ec6a7
+# %% ../../../nbs/core/tasks/head_specs.ipynb #eeaadc37
 @dataclass(frozen=True)
 class HeadSpec:
     "One label column as it was declared."
@@ -36,7 +36,7 @@ class HeadSpec:
         "The source's columns that it is read from."
         return list(self.flags or [self.name])
 
-
+# %% ../../../nbs/core/tasks/head_specs.ipynb #db51861e
 def _classes_by_head(predefined: Any, names: Sequence[str], classifying: list[str]) -> dict[str, Any]:
     if isinstance(predefined, Mapping):
         return dict(predefined)
@@ -53,7 +53,34 @@ def _classes_by_head(predefined: Any, names: Sequence[str], classifying: list[st
         "class_names_predefined",
     )
 
+# %% ../../../nbs/core/tasks/head_specs.ipynb #5bcdf3b4
+def _head_of_flags(names: tuple[str, ...], predefined: Any, transforms: Mapping[str, Any], sparse: bool) -> HeadSpec:
+    if transforms or (predefined is not None and listed(predefined) != names):
+        raise InputError(
+            "The classes of several multi-label columns are their names. Leave class_names_predefined and "
+            "label_tfm_dict out.",
+            "class_names_predefined",
+            "label_tfm_dict",
+        )
+    return HeadSpec("label", classes=names, multilabel=True, flags=names, sparse=sparse)
 
+# %% ../../../nbs/core/tasks/head_specs.ipynb #ddf95664
+def _check_names(
+    names: Sequence[str], classifying: list[str], classes: Mapping[str, Any], transforms: Mapping[str, Any]
+) -> None:
+    if unknown := [name for name in transforms if name not in names]:
+        raise InputError(
+            f"label_tfm_dict names {unknown[0]!r}, which is not among label_names {list(names)}.",
+            "label_tfm_dict",
+            "label_names",
+        )
+    if unknown := [name for name in classes if classes[name] and name not in classifying]:
+        raise InputError(
+            f"class_names_predefined has classes for {unknown[0]!r}, which is no classification label.",
+            "class_names_predefined",
+        )
+
+# %% ../../../nbs/core/tasks/head_specs.ipynb #f6b1a341
 _KINDS = {"classification", "regression", "multilabel"}
 
 
@@ -66,7 +93,8 @@ def make_head_specs(
     sparse: bool = False,
 ) -> tuple[HeadSpec, ...]:
     "One `HeadSpec` for each of `label_names`, or one for all of them if they are the flags of one multi-label head."
-    names, kinds = listed(label_names), listed(sup_types) or ("classification" if sep is None else "multilabel",)
+    names = listed(label_names)
+    kinds = listed(sup_types) or ("classification" if sep is None else "multilabel",)
     if len(set(names)) < len(names):
         raise InputError(f"label_names lists a column twice: {list(names)}.", "label_names")
     if sep is not None and not (isinstance(sep, str) and sep and "multilabel" in kinds):
@@ -77,15 +105,9 @@ def make_head_specs(
             "sup_types",
         )
     if kinds == ("multilabel",) and len(names) > 1 and sep is None:
-        if transforms or (predefined is not None and listed(predefined) != names):
-            raise InputError(
-                "The classes of several multi-label columns are their names. Leave class_names_predefined and "
-                "label_tfm_dict out.",
-                "class_names_predefined",
-                "label_tfm_dict",
-            )
-        return (HeadSpec("label", classes=names, multilabel=True, flags=names, sparse=bool(sparse)),)
-    kinds = kinds * len(names) if len(kinds) == 1 else kinds
+        return (_head_of_flags(names, predefined, transforms, bool(sparse)),)
+    if len(kinds) == 1:
+        kinds *= len(names)
     if len(kinds) != len(names) or not set(kinds) <= {*_KINDS, None}:
         raise InputError(
             f"sup_types must be 'classification', 'multilabel' or 'regression', or a list of those for {list(names)}, "
@@ -94,28 +116,17 @@ def make_head_specs(
         )
     classifying = [name for name, kind in zip(names, kinds, strict=True) if kind != "regression"]
     classes = {name: listed(entry) for name, entry in _classes_by_head(predefined, names, classifying).items()}
-    for name in transforms.keys() - set(names):
-        raise InputError(
-            f"label_tfm_dict names {name!r}, which is not among label_names {list(names)}.",
-            "label_tfm_dict",
-            "label_names",
-        )
-    for name in {name for name in classes if classes[name]} - set(classifying):
-        raise InputError(
-            f"class_names_predefined has classes for {name!r}, which is no classification label.",
-            "class_names_predefined",
-        )
+    _check_names(names, classifying, classes, transforms)
     functions = dict(by_column("label transformation", transforms.items()))
     return tuple(
         HeadSpec(
             name,
-            kind == "regression",
-            classes.get(name) or None,
-            functions.get(name),
-            multi,
-            sep if multi else None,
-            (),
-            bool(sparse),
+            regression=kind == "regression",
+            classes=classes.get(name) or None,
+            transform=functions.get(name),
+            multilabel=kind == "multilabel",
+            sep=sep if kind == "multilabel" else None,
+            sparse=bool(sparse),
         )
-        for name, kind, multi in zip(names, kinds, (kind == "multilabel" for kind in kinds), strict=True)
+        for name, kind in zip(names, kinds, strict=True)
     )

@@ -12,48 +12,53 @@ from typing import Any
 
 from ..base.errors import InputError
 from ..base.user_functions import excerpt
-from .candidates import parsed
+from ..read.written_lists import parsed
 from .heads import tidy
 
-# %% ../../../nbs/core/tasks/multilabel.ipynb #8b080c6e
+# %% ../../../nbs/core/tasks/multilabel.ipynb #b8988c8f
 def _number_or_text(text: str) -> Any:
-    return int(text) if re.fullmatch(r"-?(0|[1-9]\d{0,17})", text := text.strip()) else text
+    text = text.strip()
+    return int(text) if re.fullmatch(r"-?(0|[1-9]\d{0,17})", text) else text
+
+
+def _printed_items(text: str) -> list[Any]:
+    "The items between the brackets of `text`, parted by commas if it has any and else by spaces."
+    unquoted = r"[^,]+" if "," in text else r"\S+"
+    items = [item.strip("'\" \n") for item in re.findall(rf"""'[^']*'|"[^"]*"|{unquoted}""", text[1:-1])]
+    return [_number_or_text(re.sub(r"^(\d+)\.0*$", r"\1", item)) for item in items]
+
+# %% ../../../nbs/core/tasks/multilabel.ipynb #c9e40d83
+_SPACED_QUOTES = re.compile(r"""['"]\s+['"]""")  # as in ['a' 'b']
 
 
 def as_list(cell: Any, sep: str | None) -> Any:
     "A multi-label cell as a list, or as the object that maps classes to 0 and 1. None if it is missing."
     if isinstance(cell, str):
-        text, cell = cell.strip(), parsed(cell)
-        if text[:1] == "[" and text[-1:] == "]" and (isinstance(cell, str) or re.search(r"""['"]\s+['"]""", text)):
-            # As NumPy prints an array, or without quotes.
-            items = [
-                item.strip("'\" \n")
-                for item in re.findall(
-                    r"""'[^']*'|"[^"]*"|[^,]+""" if "," in text else r"""'[^']*'|"[^"]*"|\S+""", text[1:-1]
-                )
-            ]
-            return [_number_or_text(re.sub(r"^(\d+)\.0*$", r"\1", item)) for item in items]
+        text = cell.strip()
+        if not text:
+            return None
+        cell = parsed(cell)
+        if text[0] == "[" and text[-1] == "]" and (isinstance(cell, str) or _SPACED_QUOTES.search(text)):
+            return _printed_items(text)
         if isinstance(cell, str):
-            return (
-                [_number_or_text(part) for part in (text.split(sep.strip() or None) if sep else [text]) if part.strip()]
-                if text
-                else None
-            )
+            parts = text.split(sep.strip() or None) if sep else [text]
+            return [_number_or_text(part) for part in parts if part.strip()]
     if isinstance(cell, Mapping):
         return cell
-    return cell if (cell := tidy(cell)) is None or isinstance(cell, list) else [cell]
+    cell = tidy(cell)
+    return cell if cell is None or isinstance(cell, list) else [cell]
 
-# %% ../../../nbs/core/tasks/multilabel.ipynb #8bb89566
+# %% ../../../nbs/core/tasks/multilabel.ipynb #f473c170
 def vector_width(cells: Iterable[Any]) -> int | None:
     "The length of `cells` if they are all multi-hot vectors."
     rows = [cell for cell in cells if cell is not None]
-    if rows and all(
-        isinstance(row, list) and len(row) == len(rows[0]) > 1 and all(item in (0, 1) for item in row) for row in rows
-    ):
-        return len(rows[0])
-    return None
+    if not rows or not all(isinstance(row, list) for row in rows):
+        return None
+    width = len(rows[0])
+    are_vectors = width > 1 and all(len(row) == width and all(item in (0, 1) for item in row) for row in rows)
+    return width if are_vectors else None
 
-
+# %% ../../../nbs/core/tasks/multilabel.ipynb #8bb89566
 _FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
 
@@ -68,4 +73,6 @@ def flagged(flags: Mapping[str, Any]) -> list[str] | None:
                 "derive",
                 "sup_types",
             )
-    return None if None in values.values() else [name for name, value in values.items() if _FLAGS[str(value).lower()]]
+    if None in values.values():
+        return None
+    return [name for name, value in values.items() if _FLAGS[str(value).lower()]]
