@@ -68,10 +68,15 @@ print(json.dumps({name: [fingerprint(value), fingerprint(value, loose=True)] for
 def test_equal_in_another_process_file_and_line(tmp_path, capsys):
     (tmp_path / "here.py").write_text(MANY_VALUES)
     (tmp_path / "there.py").write_text("\n\n" + MANY_VALUES)
-    runpy.run_path(str(tmp_path / "here.py"), run_name="__main__")
+    # nlpaug imports transformers if it can, which is most of a new process's time.
+    script = "import runpy, sys; sys.modules['transformers'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
+    command = [sys.executable, "-c", script, tmp_path / "there.py"]
+    with subprocess.Popen(command, env={**os.environ, "PYTHONHASHSEED": "4321"}, stdout=subprocess.PIPE) as other:
+        runpy.run_path(str(tmp_path / "here.py"), run_name="__main__")
+        there, _ = other.communicate()
     here = json.loads(capsys.readouterr().out)
-    environment = {**os.environ, "PYTHONHASHSEED": "4321"}
-    assert json.loads(subprocess.check_output([sys.executable, tmp_path / "there.py"], env=environment)) == here
+    assert other.returncode == 0
+    assert json.loads(there) == here
     assert len({strict for strict, _ in here.values()}) == len(here)
 
 
@@ -238,11 +243,16 @@ def test_loose_counts_the_declaration():
     assert len({fingerprint(declaration, loose=True) for declaration in declarations}) == 4
 
 
+@pytest.fixture(scope="module")
+def small_roberta(roberta):
+    return roberta.train_new_from_iterator(["soft and warm"], vocab_size=300, show_progress=False)
+
+
 @pytest.mark.parametrize("loose", [False, True])
-def test_tokenizers(roberta, loose):
+def test_tokenizers(small_roberta, loose):
     from transformers import ByT5Tokenizer
 
-    for tokenizer in (copy.deepcopy(roberta), ByT5Tokenizer()):
+    for tokenizer in (copy.deepcopy(small_roberta), ByT5Tokenizer()):
         seen = [fingerprint(tokenizer, loose)]
         tokenizer(["soft and warm", "no"], truncation=True, max_length=4, padding=True)
         assert fingerprint(tokenizer, loose) == seen[0]

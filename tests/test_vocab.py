@@ -40,7 +40,9 @@ hard_texts = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
 def by_the_rules(text):
     """Basic English in the order that torchtext documents."""
     text = text.lower().replace("'", " ' ").replace('"', "").replace(".", " . ").replace("<br />", " ")
-    return "".join(f" {c} " if c in ",()!?" else " " if c in ";:" else c for c in text).split()
+    for mark in ",()!?":
+        text = text.replace(mark, f" {mark} ")
+    return text.replace(";", " ").replace(":", " ").split()
 
 
 def rows_of(words):

@@ -25,7 +25,7 @@ from ..base.unicode import to_codes
 from .matching import matches, preferring_plain
 from .text_batch import TextBatch
 
-# %% ../../../nbs/core/tasks/alignment.ipynb #eae8f2cd
+# %% ../../../nbs/core/tasks/alignment.ipynb #30eed8ab
 _PIECE = regex.compile(r"\w+|[^\w\s]")
 _MARKS = regex.compile(r"\p{M}")
 Bounds = tuple[NDArray[np.int64], NDArray[np.int64]]
@@ -35,31 +35,45 @@ def folded(word: str) -> str:
     "`word` without its case and accents."
     return word.lower() if word.isascii() else _MARKS.sub("", unicodedata.normalize("NFKD", word.casefold()))
 
-
-def _letters(old: str, new: str) -> tuple[list[int], list[int]]:
-    "The bounds within a short stretch. Letters that a word gains or loses count with their neighbours."
-    lows, highs, used = list[int](), list[int](), [False] * len(old)
-    for kind, first, _, start, stop in Levenshtein.opcodes(
-        *([c.lower() for c in text] for text in (old, new))
-    ).as_list():
+# %% ../../../nbs/core/tasks/alignment.ipynb #6e3fdc48
+def _paired(old: str, new: str) -> tuple[list[int], list[int]]:
+    "The bounds of each letter of `new`: one letter of `old`, or none."
+    lows: list[int] = []
+    highs: list[int] = []
+    edits = Levenshtein.opcodes([char.lower() for char in old], [char.lower() for char in new])
+    for kind, first, _, start, stop in edits.as_list():
         for at in range(start, stop):
             place = first if kind == "insert" else first + at - start
-            is_same_kind = kind != "insert" and old[place].isspace() == new[at].isspace()
+            is_paired = kind != "insert" and old[place].isspace() == new[at].isspace()
             lows.append(place)
-            highs.append(place + is_same_kind)
-            if is_same_kind:
-                used[place] = True
+            highs.append(place + 1 if is_paired else place)
+    return lows, highs
+
+# %% ../../../nbs/core/tasks/alignment.ipynb #52d44b9c
+def _letters(old: str, new: str) -> tuple[list[int], list[int]]:
+    "The bounds within a short stretch. Letters that a word gains or loses count with their neighbours."
+    lows, highs = _paired(old, new)
+    is_free = [not char.isspace() for char in old]
+    for low, high in zip(lows, highs, strict=True):
+        if low < high:
+            is_free[low] = False
     for word in re.finditer(r"\S+", new):
-        if not (mapped := [at for at in range(*word.span()) if lows[at] < highs[at]]):
+        paired = [at for at in range(*word.span()) if lows[at] < highs[at]]
+        if not paired:
             continue
-        while lows[mapped[0]] and not (used[before := lows[mapped[0]] - 1] or old[before].isspace()):
-            lows[mapped[0]], used[before] = before, True
-        while (after := highs[mapped[-1]]) < len(old) and not (used[after] or old[after].isspace()):
-            highs[mapped[-1]], used[after] = after + 1, True
+        first = paired[0]
+        last = paired[-1]
+        while lows[first] > 0 and is_free[lows[first] - 1]:
+            lows[first] -= 1
+            is_free[lows[first]] = False
+        while highs[last] < len(old) and is_free[highs[last]]:
+            is_free[highs[last]] = False
+            highs[last] += 1
         for at in range(*word.span()):
             if lows[at] == highs[at]:
-                like = at - 1 if at > mapped[0] else mapped[0]
-                lows[at], highs[at] = lows[like], highs[like]
+                neighbour = at - 1 if at > first else first
+                lows[at] = lows[neighbour]
+                highs[at] = highs[neighbour]
     return lows, highs
 
 # %% ../../../nbs/core/tasks/alignment.ipynb #fb96687b
@@ -76,8 +90,10 @@ _MARKUP = re.compile(
 
 def _anchors(old: str, new: str) -> Iterator[tuple[int, int]]:
     "The places in `old` and `new` where a stretch of equal words starts or ends."
-    before, after = (list(_PIECE.finditer(text)) for text in (old, new))
-    old_words, new_words = ([folded(piece[0]) for piece in pieces] for pieces in (before, after))
+    before = list(_PIECE.finditer(old))
+    after = list(_PIECE.finditer(new))
+    old_words = [folded(piece[0]) for piece in before]
+    new_words = [folded(piece[0]) for piece in after]
     if markup := [part.span() for part in _MARKUP.finditer(old)]:
         in_markup = np.searchsorted(np.ravel(markup), [piece.start() for piece in before], "right") % 2 == 1
         found = preferring_plain(old_words, new_words, in_markup.tolist())
@@ -93,48 +109,83 @@ def _anchors(old: str, new: str) -> Iterator[tuple[int, int]]:
             for piece, other in zip(ours, theirs, strict=True):
                 yield from zip(piece.span(), other.span(), strict=True)
 
-
+# %% ../../../nbs/core/tasks/alignment.ipynb #a1621cec
 def align(old: str, new: str) -> Bounds:
     "The characters of `old` that each character of `new` stands for."
     lows = np.arange(len(new))
     highs = lows + 1
     if len(old) == len(new) and old.lower() == new.lower():
         return lows, highs
-    for (a, c), (b, d) in pairwise([(0, 0), *_anchors(old, new), (len(old), len(new))]):
-        if b - a == d - c and (old[a:b].lower() == new[c:d].lower() or folded(old[a:b]) == folded(new[c:d])):
-            lows[c:d] += a - c
-            highs[c:d] += a - c
-        elif c < d:
-            lows[c:d], highs[c:d] = np.add(_letters(old[a:b], new[c:d]), a)
+    for (old_start, start), (old_stop, stop) in pairwise([(0, 0), *_anchors(old, new), (len(old), len(new))]):
+        before = old[old_start:old_stop]
+        after = new[start:stop]
+        if len(before) == len(after) and (before.lower() == after.lower() or folded(before) == folded(after)):
+            lows[start:stop] += old_start - start
+            highs[start:stop] += old_start - start
+        elif after:
+            lows[start:stop], highs[start:stop] = np.add(_letters(before, after), old_start)
     return np.minimum.accumulate(lows[::-1])[::-1], np.maximum.accumulate(highs)
 
 
 def located(text: str, bounds: Bounds, start: int, end: int) -> tuple[int, int]:
     "Where the old characters from `start` to `end` are in `text`, without spaces at the ends. Empty if they are gone."
     lows, highs = bounds
-    first, stop = int(np.searchsorted(highs, start, "right")), int(np.searchsorted(lows, end, "left"))
+    first = int(np.searchsorted(highs, start, "right"))
+    stop = int(np.searchsorted(lows, end, "left"))
     while first < stop and (text[first].isspace() or lows[first] == highs[first]):
         first += 1
     while first < stop and (text[stop - 1].isspace() or lows[stop - 1] == highs[stop - 1]):
         stop -= 1
     return first, max(stop, first)
 
-# %% ../../../nbs/core/tasks/alignment.ipynb #023b3798
+# %% ../../../nbs/core/tasks/alignment.ipynb #8fcba5a1
+def _with_spans_put_back(old: str, new: str, step: Bounds, spans: list[tuple[int, int]]) -> tuple[str, Bounds]:
+    "`new` with each of the `spans` of `old` as it was, and its bounds."
+    parts: list[tuple[str, Any, Any]] = []  # each a text, with its lows and highs
+    done = last_end = 0  # in `new`, and in `old`
+
+    def add_new(stop: int, limit: int) -> None:
+        if done < stop:
+            lows, highs = (side[done:stop].clip(last_end, limit) for side in step)
+            parts.append((new[done:stop], lows, highs))
+
+    for start, end in spans:
+        first, stop = (max(at, done) for at in located(new, step, start, end))
+        add_new(first, start)
+        if old[start - 1 : start].isspace() and parts and not parts[-1][0][-1].isspace():
+            parts.append((" ", [start], [start]))
+        parts.append((old[start:end], np.arange(start, end), np.arange(start, end) + 1))
+        if old[end : end + 1].isspace() and new[stop : stop + 1].strip():
+            parts.append((" ", [end], [end]))
+        done = stop
+        last_end = end
+    add_new(len(new), len(old))
+    texts, lows, highs = zip(*parts, strict=True)
+    return "".join(texts), (np.concatenate(lows).astype(np.int64), np.concatenate(highs).astype(np.int64))
+
+# %% ../../../nbs/core/tasks/alignment.ipynb #bde99a00
 def _copies(parts: set[str], text: str) -> Counter[str]:
     "How often each of `parts`, which have three characters or more, stands in `text`."
+    if not parts:
+        return Counter()
     sizes = defaultdict(set)
     for part in parts:
         sizes[part[:3]].add(len(part))
-    starts = [at for at in range(len(text)) if text[at : at + 3] in sizes] if parts else []
+    starts = [at for at in range(len(text)) if text[at : at + 3] in sizes]
     found = ((at, size) for at in starts for size in sizes[text[at : at + 3]] if at + size <= len(text))
     return Counter(part for at, size in found if (part := text[at : at + size]) in parts)
+
+# %% ../../../nbs/core/tasks/alignment.ipynb #023b3798
+_SPACES = [code for code in range(0x3001) if chr(code).isspace()]
 
 
 class Traced:
     "A `raw` text as it is now, and `spans` of it as (start, end) in ascending order."
 
     def __init__(self, raw: str, spans: Sequence[tuple[int, int]]) -> None:
-        self.raw, self.text, self.raw_spans = raw, raw, spans
+        self.raw = raw
+        self.text = raw
+        self.raw_spans = spans
         self.bounds: Bounds | None = None  # until a character moves
 
     @property
@@ -146,62 +197,40 @@ class Traced:
         lows, highs = self.bounds or (np.arange(len(self.text)), np.arange(len(self.text)) + 1)
         starts = np.append(lows, len(self.raw))[step[0]]
         ends = np.where(step[0] < step[1], np.append(highs, 0)[step[1] - 1], starts)
-        self.text, self.bounds = text, (starts, np.maximum.accumulate(ends))
+        self.text = text
+        self.bounds = (starts, np.maximum.accumulate(ends))
 
     def prefix(self, prefix: str) -> None:
-        nothing, places = np.zeros(len(prefix), np.int64), np.arange(len(self.text))
+        "Put metadata, which stands for no raw character, before the text."
+        nothing = np.zeros(len(prefix), np.int64)
+        places = np.arange(len(self.text))
         self._move(prefix + self.text, (np.append(nothing, places), np.append(nothing, places + 1)))
-
-    def _with_spans_put_back(self, new: str, step: Bounds, spans: list[tuple[int, int]]) -> tuple[str, Bounds]:
-        old = self.text
-        parts: list[tuple[str, Any, Any]] = []  # each a text, with its lows and highs
-        done = last_end = 0  # in `new`, and in `old`
-
-        def add_new(stop: int, limit: int) -> None:
-            if done < stop:
-                lows, highs = (side[done:stop].clip(last_end, limit) for side in step)
-                parts.append((new[done:stop], lows, highs))
-
-        for start, end in spans:
-            first, stop = (max(at, done) for at in located(new, step, start, end))
-            add_new(first, start)
-            if old[start - 1 : start].isspace() and parts and not parts[-1][0][-1].isspace():
-                parts.append((" ", [start], [start]))
-            parts.append((old[start:end], np.arange(start, end), np.arange(start, end) + 1))
-            if old[end : end + 1].isspace() and new[stop : stop + 1].strip():
-                parts.append((" ", [end], [end]))
-            done, last_end = stop, end
-        add_new(len(new), len(old))
-        texts, lows, highs = zip(*parts, strict=True)
-        return "".join(texts), (np.concatenate(lows).astype(np.int64), np.concatenate(highs).astype(np.int64))
 
     def edit(self, new: str, augmented: bool) -> None:
         "Take what a step made of the text."
         old = self.text
-        if new == old or (
-            self.bounds is None and not augmented and len(new) == len(old) and new.lower() == old.lower()
-        ):
+        if new == old:
+            return
+        if self.bounds is None and not augmented and len(new) == len(old) and new.lower() == old.lower():
             self.text = new
             return
         step = align(old, new)
         if augmented and (spans := [(start, end) for start, end in self.spans if start < end]):
-            new, step = self._with_spans_put_back(new, step, spans)
+            new, step = _with_spans_put_back(old, new, step, spans)
             labelled = {old[start:end] for start, end in spans if end - start > 2}
             if _copies(labelled, new) - _copies(labelled, old):
                 return
         self._move(new, step)
 
     def raw_offsets(self, starts: NDArray[Any], ends: NDArray[Any]) -> Bounds:
-        "Those of tokens in the raw text, without their spaces; -1 for metadata."
+        "The offsets in the raw text of tokens of this one, without their spaces; -1 for metadata."
         if self.bounds is None:
             return starts, ends
         filled = np.append(np.flatnonzero(~np.isin(to_codes(self.text), _SPACES)), len(self.text))
         starts = np.minimum(filled[np.searchsorted(filled, starts)], ends)
-        lows, highs = np.append(self.bounds[0], len(self.raw))[starts], np.append(0, self.bounds[1])[ends]
+        lows = np.append(self.bounds[0], len(self.raw))[starts]
+        highs = np.append(0, self.bounds[1])[ends]
         return np.where(highs > 0, np.minimum(lows, highs), -1), np.where(highs > 0, highs, -1)
-
-
-_SPACES = [code for code in range(0x3001) if chr(code).isspace()]
 
 # %% ../../../nbs/core/tasks/alignment.ipynb #69dcd147
 class TracedBatch(TextBatch):
@@ -213,7 +242,9 @@ class TracedBatch(TextBatch):
         self, table: pa.Table, arrays: list[Any], spans: Callable[[], Iterable[Sequence[tuple[int, int]]]]
     ) -> None:
         super().__init__(table, list(map(strings_of, arrays)))
-        self._unchanged, self._spans, self.raw = (self.columns, arrays), spans, arrays[-1]
+        self._unchanged = (self.columns, arrays)
+        self._spans = spans
+        self.raw = arrays[-1]
         self.traced: list[Traced] = []  # only once that column is edited
 
     def spans(self) -> list[Sequence[tuple[int, int]]]:
@@ -225,8 +256,9 @@ class TracedBatch(TextBatch):
         return self.traced
 
     def prefix(self, prefixes: list[str]) -> None:
-        for traced, prefix in zip(self._started(), prefixes, strict=True) if len(self.columns) == 1 else ():
-            traced.prefix(prefix)
+        if len(self.columns) == 1:  # with a pair, metadata goes before the first text, which has no spans
+            for traced, prefix in zip(self._started(), prefixes, strict=True):
+                traced.prefix(prefix)
         super().prefix(prefixes)
 
     def edit(self, columns: list[list[str]], augmented: bool) -> None:
@@ -235,8 +267,11 @@ class TracedBatch(TextBatch):
         self.columns = [*columns[:-1], [traced.text for traced in self.traced]]
 
     def raw_offsets(self, starts: Ragged, ends: Ragged) -> tuple[Ragged, Ragged]:
-        "Those of each row's tokens in its raw text."
-        lows, highs = (values.values.copy() if self.traced else values.values for values in (starts, ends))
+        "The offsets of each row's tokens in its raw text."
+        if not self.traced:
+            return starts, ends
+        lows = starts.values.copy()
+        highs = ends.values.copy()
         for traced, (low, high) in zip(self.traced, pairwise(starts.offsets.tolist()), strict=False):
             lows[low:high], highs[low:high] = traced.raw_offsets(lows[low:high], highs[low:high])
         return starts.with_values(lows), ends.with_values(highs)
@@ -254,4 +289,5 @@ def utf16_hint(text: str, start: int, end: int, expected: str | None = None) -> 
 def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     "A span without the spaces at its ends."
     part = text[start:end]
-    return (start := start + len(part) - len(part.lstrip())), start + len(part.strip())
+    start += len(part) - len(part.lstrip())
+    return start, start + len(part.strip())
