@@ -19,9 +19,9 @@ from that_nlp_library import TextDataController
 from that_nlp_library.core.base.user_functions import RowFailure
 from that_nlp_library.core.plan import plan
 from that_nlp_library.core.tasks.chat_marks import shared_length
-from that_nlp_library.core.tasks.chat_mask import chat_template_of
+from that_nlp_library.core.tasks.chat_mask import _frame, _Masker, chat_template_of
 from that_nlp_library.core.tasks.chat_template import Form
-from that_nlp_library.core.tasks.messages import conversation
+from that_nlp_library.core.tasks.messages import Conversation, conversation
 from that_nlp_library.core.tasks.writing import Example, Rendering, render_examples
 from that_nlp_library.core.tokens.encoder import TokenOptions, make_encoder
 from that_nlp_library.tasks import Chat
@@ -279,3 +279,35 @@ def test_the_date_is_that_of_the_declaration(tmp_path, monkeypatch):
 def test_the_tokens_at_which_generation_stops(name, stops):
     ids = chat_template_of(encoder_of(name), None).stop_ids
     assert encoder_of(name).tokenizer.convert_ids_to_tokens(list(ids)) == stops.split()
+
+
+ODD_TEXTS = [
+    "Plain.",
+    " spaces at both ends \n",
+    "<b>&'\"\\ {{ x }} %s {0}",
+    "/no_think /think /system_override",
+    "<tool_response>\nsunny\n</tool_response>",
+    "two\r\nlines\n\nand <|channel|>final<|message|>",
+    "Việt 你好 " * 200,
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_row_that_is_not_rendered_has_the_text_that_the_template_gives(name):
+    template = chat_template_of(encoder_of(name), None)
+    for roles, prompting in [("system user assistant", False), ("user assistant user", True)]:
+        frame = _frame(template, tuple(roles.split()), prompting)
+        if frame is None or not frame.is_certain:
+            continue
+        for first in range(len(ODD_TEXTS)):
+            contents = (ODD_TEXTS * 2)[first : first + 3]
+            messages = [{"role": role, "content": text} for role, text in zip(roles.split(), contents, strict=True)]
+            found = _Masker(template)._without_rendering(Conversation(messages), frame)
+            assert found is None or found.text == template.text(Conversation(messages), prompting) + frame.added
+
+
+def test_the_usual_templates_are_known_to_only_copy():
+    frames = {name: _frame(chat_template_of(encoder_of(name), None), ("user", "assistant"), False) for name in NAMES}
+    certain = {name for name, frame in frames.items() if frame and frame.is_certain}
+    assert certain >= {"llama3", "qwen2_5", "gemma3", "phi3"}
+    assert "qwen3" not in certain  # it looks for reasoning in each answer

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 from ..base.errors import InputError
 from ..base.user_functions import RowFailure
+from .chat_copying import FILLER
 from .chat_marks import Part, end_of, marked, shared_length
 from .chat_spelling import any_of, disguised
 from .chat_template import ChatTemplate, Stop, template_source
@@ -182,9 +183,6 @@ def _rendered(template: ChatTemplate, conversation: Conversation, text: str, pro
     return Rendered(text, stretches, preamble, lost)
 
 # %% ../../../nbs/core/tasks/chat_mask.ipynb #79d8343f
-_FILLER = "Qzxa"
-
-
 class _Frame(NamedTuple):
     "What a template writes around the contents of a conversation."
 
@@ -192,32 +190,37 @@ class _Frame(NamedTuple):
     margins: list[TrainedSpan]  # how far each stretch reaches before and after its content
     first_question: int
     added: str  # a stop token that the template does not write
+    is_certain: bool  # whether the template does not read the contents
 
-    def filled(self, contents: list[str], text: str) -> Rendered | None:
-        "What is found in `text`, if that is just this frame around `contents`."
-        parts = [*chain.from_iterable(zip(self.literals, contents, strict=False)), self.literals[-1]]
-        if "".join(parts) != text:
+    def filled(self, contents: list[str], text: str | None = None) -> Rendered | None:
+        "This frame around `contents`. None if that is not `text`, where one is given."
+        parts = [""] * (2 * len(contents) + 1)
+        parts[::2] = self.literals
+        parts[1::2] = contents
+        whole = "".join(parts)
+        if text is not None and whole != text:
             return None
         ends = list(accumulate(map(len, parts)))
         stretches = [
             TrainedSpan(at, ends[2 * at] - before, ends[2 * at + 1] + after) for at, before, after in self.margins
         ]
-        return Rendered(text + self.added, stretches, ends[2 * self.first_question])
+        return Rendered(whole + self.added, stretches, ends[2 * self.first_question])
 
 
 def _frame(template: ChatTemplate, roles: tuple[str, ...], prompting: bool) -> _Frame | None:
-    conversation = Conversation([{"role": role, "content": f"{_FILLER}{at}{_FILLER}"} for at, role in enumerate(roles)])
+    conversation = Conversation([{"role": role, "content": f"{FILLER}{at}{FILLER}"} for at, role in enumerate(roles)])
     with suppress(Exception):  # the row's own rendering says what is wrong
         text = template.text(conversation, prompting)
         found = _rendered(template, conversation, text, prompting)
-        pieces = text.split(_FILLER)
+        pieces = text.split(FILLER)
         if pieces[1::2] == list(map(str, range(len(roles)))):
             contents = [message["content"] for message in conversation.messages]
             ends = list(accumulate(map(len, chain.from_iterable(zip(pieces[::2], contents, strict=False)))))
             margins = [
                 TrainedSpan(at, ends[2 * at] - start, end - ends[2 * at + 1]) for at, start, end in found.stretches
             ]
-            return _Frame(pieces[::2], margins, ends.index(found.preamble) // 2, found.text[len(text) :])
+            is_certain = template.copied_text(conversation.messages, prompting) == text
+            return _Frame(pieces[::2], margins, ends.index(found.preamble) // 2, found.text[len(text) :], is_certain)
     return None
 
 
@@ -237,6 +240,7 @@ class _Masker:
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
+        self._trims = "trim" in template.source
         self._frames: dict[tuple[tuple[str, ...], bool], _Frame | None] = {}
 
     @cached_property
@@ -255,7 +259,7 @@ class _Masker:
             return Conversation(disguised(messages, self._tokens), disguised(tools, self._tokens))
         return conversation
 
-    def _framed(self, conversation: Conversation, text: str, prompting: bool) -> Rendered | None:
+    def _frame_for(self, conversation: Conversation, prompting: bool) -> _Frame | None:
         messages = conversation.messages
         if conversation.tools or not all(map(_is_plain, messages)):
             return None
@@ -264,26 +268,37 @@ class _Masker:
             if len(self._frames) >= _MOST_KEPT:
                 self._frames.clear()
             self._frames[key] = _frame(self.template, *key)
-        frame = self._frames[key]
-        if frame is None:
+        return self._frames[key]
+
+    def _without_rendering(self, conversation: Conversation, frame: _Frame | None) -> Rendered | None:
+        if frame is None or not frame.is_certain:
             return None
-        contents = [message["content"] for message in messages]
-        return frame.filled(contents, text) or frame.filled(list(map(str.strip, contents)), text)
+        contents = [message["content"] for message in conversation.messages]
+        if self._trims and any(content[0].isspace() or content[-1].isspace() for content in contents):
+            return None
+        # The frame was made from messages without other keys, which a template could read.
+        return frame.filled(contents) if set(map(len, conversation.messages)) == {2} else None
+
+    def _found_in(self, text: str, conversation: Conversation, frame: _Frame | None, prompting: bool) -> Rendered:
+        contents = [message["content"] for message in conversation.messages]
+        found = frame and (frame.filled(contents, text) or frame.filled(list(map(str.strip, contents)), text))
+        return found or _rendered(self.template, conversation, text, prompting)
 
     def __call__(self, conversations: list[Conversation], prompting: bool) -> list[Rendered]:
         conversations = list(map(self._disguised, conversations))
+        frames = [self._frame_for(conversation, prompting) for conversation in conversations]
+        results: list[Any] = list(map(self._without_rendering, conversations, frames))
+        rows = [row for row, found in enumerate(results) if found is None]
         texts = None
-        if not any(conversation.tools for conversation in conversations):
+        if rows and not any(conversation.tools for conversation in conversations):
             with suppress(Exception):  # one by one, the row that fails is known
-                texts = self.template.render([messages for messages, *_ in conversations], None, prompting)
-        results: list[Rendered] = []
-        for at, conversation in enumerate(conversations):
+                texts = self.template.render([conversations[row].messages for row in rows], None, prompting)
+        for at, row in enumerate(rows):
             try:
-                text = texts[at] if texts else self.template.text(conversation, prompting)
-                found = self._framed(conversation, text, prompting)
-                results.append(found or _rendered(self.template, conversation, text, prompting))
+                text = texts[at] if texts else self.template.text(conversations[row], prompting)
+                results[row] = self._found_in(text, conversations[row], frames[row], prompting)
             except Exception as error:
-                raise RowFailure("The chat template", at, None) from error
+                raise RowFailure("The chat template", row, None) from error
         return results
 
 # %% ../../../nbs/core/tasks/chat_mask.ipynb #5df41b6b

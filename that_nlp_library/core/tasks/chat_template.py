@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..base.errors import InputError
+from .chat_copying import guarded
 from .chat_marks import TAG, shared_length
 from .messages import Conversation, Message
 
@@ -142,6 +143,7 @@ class ChatTemplate:
         self.source = _dated(source, date)
         self.args = args or {}
         self._variables = tokenizer.special_tokens_map | self.args
+        self._guarded: Any = None
         self.form = Form()
         if _ASKED not in self._probe(_QUESTION, _ANSWER):
             self.form = Form(content_in_parts=True)
@@ -166,6 +168,21 @@ class ChatTemplate:
     def text(self, conversation: Conversation, prompting: bool = False) -> str:
         "`render` for one conversation."
         return self.render([conversation.messages], conversation.tools, prompting)[0]
+
+    def copied_text(self, messages: list[Message], prompting: bool) -> str | None:
+        "The text of messages whose contents hold `FILLER`; None unless the template is shown to only copy them."
+        from transformers import PreTrainedTokenizerBase
+        from transformers.utils import chat_template_utils
+
+        if type(self.tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
+            return None
+        with suppress(Exception):
+            if self._guarded is None:
+                environment = chat_template_utils._compile_jinja_template(self.source).environment
+                self._guarded = guarded(self.source, environment)
+            given = {"tools": None, "documents": None, "add_generation_prompt": prompting}
+            return self._guarded.render(messages=list(map(self.form.of, messages)), **given, **self._variables)
+        return None
 
     def _probe(self, *messages: Message, prompting: bool = False) -> str:
         "The text of a tiny conversation; empty if the template refuses it."

@@ -31,7 +31,10 @@ class BadConversation(Exception):
 
 def is_answer(message: Message) -> bool:
     "Whether `message` is the assistant's, and not empty."
-    return message["role"] == "assistant" and bool((message["content"] or "").strip() or message.get("tool_calls"))
+    if message["role"] != "assistant":
+        return False
+    content = message["content"]
+    return bool((content and not content.isspace()) or message.get("tool_calls"))
 
 # %% ../../../nbs/core/tasks/messages.ipynb #e6beb208
 def _from_json(value: Any, what: str) -> Any:

@@ -10,6 +10,7 @@ __all__ = ['STORED', 'ANSWERED', 'to_json', 'PARTLY_CUT', 'NOTHING_TRAINED', 'NO
 # %% ../../../nbs/core/tasks/writing.ipynb #6c1509a3
 import json
 from abc import abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -187,14 +188,15 @@ def _trained_spans(example: Example, rendered: Rendered, train_on: str) -> list[
 def _labels(tokens: Tokens, spans: Iterable[list[tuple[int, int]]]) -> Ragged:
     "The ids of the tokens that reach into one of their row's `spans`, and -100 for the others."
     assert tokens.starts and tokens.ends
-    labels = np.full(len(tokens.ids.values), IGNORED, np.int32)
+    ids = tokens.ids.values
+    labels = np.full(len(ids), IGNORED, np.int32)
+    starts = tokens.starts.values.data  # one search in a buffer takes less time than one call of NumPy
+    ends = tokens.ends.values.data
     for chosen, (low, high) in zip(spans, pairwise(tokens.ids.offsets.tolist()), strict=True):
-        starts = tokens.starts.values[low:high]
-        ends = tokens.ends.values[low:high]
         for start, end in chosen:
-            first = low + ends.searchsorted(ends.dtype.type(start), "right")
-            stop = low + starts.searchsorted(starts.dtype.type(end))
-            labels[first:stop] = tokens.ids.values[first:stop]
+            first = bisect_right(ends, start, low, high)
+            stop = bisect_left(starts, end, low, high)
+            labels[first:stop] = ids[first:stop]
     return tokens.ids.with_values(labels)
 
 # %% ../../../nbs/core/tasks/writing.ipynb #2514cd49
