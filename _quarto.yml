@@ -36,6 +36,7 @@ website:
           - tutorials/answers.ipynb
           - tutorials/summaries.ipynb
           - tutorials/instructions.ipynb
+          - tutorials/preferences.ipynb
           - tutorials/training.ipynb
           - tutorials/vietnamese.ipynb
           - tutorials/migrating.ipynb

@@ -9,6 +9,8 @@ from datasets import Dataset
 from tiny_training import TEMPLATE, arguments, columns, write_checkpoints
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
+from that_nlp_library._bench import tasks as bench
+from that_nlp_library._bench.plain_tasks import place_turns
 from that_nlp_library.errors import InputError
 from that_nlp_library.tasks import Chat, LanguageModel, Preference
 from that_nlp_library.training import TextTrainer, model_for
@@ -142,7 +144,7 @@ def test_sft_has_our_loss(task, options, folder, tokenizer):
     rows = tdc.to_trl("sft")["train"]
     is_packed = options.get("pack") == "whole"
     assert ("seq_lengths" in rows.column_names) == is_packed
-    settings = {"per_device_train_batch_size": len(rows), "padding_free": is_packed, "logging_steps": 1}
+    settings = {"per_device_train_batch_size": len(rows), "logging_steps": 1}
     trainer = trainer_of("SFT", folder, tokenizer, rows, **settings)
     (batch,) = tdc.dataloader(batch_size=len(rows))
     ours = model_for(tdc, folder / "llama")(**batch).loss.item()
@@ -166,6 +168,17 @@ def test_text_trainer_sends_pairs_to_trl(folder, tokenizer):
     trainer = TextTrainer(model_for(tdc, folder / "llama"), arguments(folder / "out"), controller=tdc)
     with pytest.raises(InputError, match="to TRL's DPOTrainer"):
         trainer.train()
+
+
+def test_the_benchmark_gives_trl_the_same_job(tokenizer, monkeypatch):
+    monkeypatch.setattr(bench, "WORKERS", None)
+    pairs = bench._by_trl("preferences", Dataset.from_dict(CHATS), tokenizer)()
+    assert ids_of(pairs) == ids_of(prepared(CHATS, Preference(), tokenizer).main_ddict["train"])
+    chats = {"messages": ROWS["messages"]}
+    assert (
+        bench._by_trl("chat", Dataset.from_dict(chats), tokenizer)()["labels"]
+        == place_turns(chats, tokenizer)["labels"]
+    )
 
 
 def test_real_pairs_have_the_ids_of_dpo(real_data, folder, load_tokenizer):

@@ -17,8 +17,7 @@ from weakref import WeakKeyDictionary
 
 from ..base.errors import InputError
 from ..base.user_functions import RowFailure
-from .chat_copying import FILLER
-from .chat_marks import Part, end_of, marked, shared_length
+from .chat_marks import FILLER, Part, end_of, marked, shared_length
 from .chat_spelling import any_of, disguised
 from .chat_template import ChatTemplate, Stop, template_source
 from .messages import Conversation, Message, is_answer

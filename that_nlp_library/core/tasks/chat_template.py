@@ -14,7 +14,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..base.errors import InputError
-from .chat_copying import guarded
 from .chat_marks import TAG, shared_length
 from .messages import Conversation, Message
 
@@ -133,8 +132,8 @@ def template_source(tokenizer: Any, given: str | None, has_tools: bool) -> str:
     return tokenizer.get_chat_template(given, _TOOLS if has_tools else None)
 
 # %% ../../../nbs/core/tasks/chat_template.ipynb #27831f89
-class ChatTemplate:
-    "One template with one set of arguments, and what it has shown of its conventions."
+class _Renderer:
+    "One template with one set of arguments. It gives messages to the template in the form that this takes."
 
     def __init__(
         self, tokenizer: Any, source: str, args: dict[str, Any] | None = None, date: str | None = None
@@ -174,6 +173,8 @@ class ChatTemplate:
         from transformers import PreTrainedTokenizerBase
         from transformers.utils import chat_template_utils
 
+        from that_nlp_library.core.tasks.chat_copying import guarded
+
         if type(self.tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
             return None
         with suppress(Exception):
@@ -191,6 +192,10 @@ class ChatTemplate:
             with suppress(Exception):
                 return self.render([[*opening, *messages]], tools, prompting)[0]
         return ""
+
+# %% ../../../nbs/core/tasks/chat_template.ipynb #9a143a93
+class ChatTemplate(_Renderer):
+    "A template, and what it has shown of its conventions."
 
     def _prompt(self, last_text: str, *messages: Message) -> Prompt | None:
         prompted = _between(self._probe(*messages, prompting=True), last_text)
