@@ -152,7 +152,7 @@ def witness(folder, fatal_call):
 
 @isolated
 class TestOnTwoNodes:
-    @pytest.mark.filterwarnings("ignore:Dropped")
+    @pytest.mark.filterwarnings("ignore:Dropped", "error:The maximum number")
     def test_the_local_rows_reach_an_object_store_though_a_worker_is_killed(
         self, cluster, small_stretches, sample_csv, words, tmp_path
     ):

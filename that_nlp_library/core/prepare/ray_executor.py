@@ -10,6 +10,7 @@ import logging
 import os
 import pickle
 import socket
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -79,6 +80,9 @@ def _connected(address: str | None) -> Iterator[Any]:
         chatter = logging.getLogger("ray.data")
         stack.callback(chatter.setLevel, chatter.level)
         chatter.setLevel(logging.ERROR)
+        # A small input has fewer stretches than the cluster has cores, which is nothing to warn of.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "The maximum number of concurrent tasks")
         yield ray
 
 # %% ../../../nbs/core/prepare/ray_executor.ipynb #b409a684
