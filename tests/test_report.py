@@ -319,9 +319,18 @@ def test_the_report_on_the_real_reviews(real_data):
     assert list(report.classes["train"] + report.classes["validation"]) == list(frame.groupby(LABEL).size())
 
 
-def test_prepare_reports_on_all_rows_of_a_sorted_file(tmp_path):
+def test_prepare_finds_all_near_copies_in_the_real_articles(real_data, tmp_path):
     from that_nlp_library.cli import main
 
+    words = ["--text", "text", "--label", "label", "--tokenizer", "FacebookAI/roberta-base", "--out", f"{tmp_path}/out"]
+    assert main(["prepare", str(real_data / "bbc_news/bbc_news.jsonl"), *words, "-q"]) == 0
+    assert "16 of 443 validation texts have a near copy in train" in (tmp_path / "out/report.html").read_text("utf-8")
+
+
+def test_prepare_reports_on_all_rows_of_a_sorted_file(tmp_path, monkeypatch):
+    from that_nlp_library.cli import main
+
+    monkeypatch.setattr("that_nlp_library.core.prepare.shards._WHOLE_BYTES", 2**20)
     texts = [f"row {n % 59_990} " + "is soft " * (1 + 9 * (n >= 50_000)) for n in range(60_000)]
     frame = pd.DataFrame({"text": [*texts[:-10], *texts[:10]], "label": ["early"] * 50_000 + ["late"] * 10_000})
     frame.to_csv(tmp_path / "sorted.csv", index=False)

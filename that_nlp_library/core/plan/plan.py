@@ -54,7 +54,7 @@ class Plan:
         fills = {"input_ids": encoder.fills["input_ids"] or 0, "position_ids": 0, "labels": IGNORED}
         return BatchFormat(dict(fills), constants={"use_cache": False})
 
-
+# %% ../../../nbs/core/plan/plan.ipynb #709dcf4c
 def _date_for(task: Task, encoder: Encoder) -> str | None:
     "Today, if the rows go through a chat template that writes the date."
     needs = task.model_needs(encoder)

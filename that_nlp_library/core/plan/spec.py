@@ -76,7 +76,8 @@ class Spec:
         "The columns, derived ones too, that the rows of `split` must have, and those that they may have."
         filtered = [column for column, _ in self.filters if filtering]
         labels = self.task.reads.labels
-        needed, optional = [*self.task.reads.inputs, *self.metadatas], [*labels, *self.cols_to_keep]
+        needed = [*self.task.reads.inputs, *self.metadatas]
+        optional = [*labels, *self.cols_to_keep]
         if split == "test":
             needed += [column for column in filtered if column not in labels]
         else:
@@ -90,27 +91,26 @@ class Spec:
 
     def columns(self, split: str, filtering: bool = True) -> WantedColumns:
         "What to read from the source of `split`."
-        (needed, optional), derived, task = self.used_columns(split, filtering), dict(self.derive), self.task
-        needed, optional, text = (
-            [c for c in names if c not in derived]
-            for names in (needed, optional, [*self.text_columns, *task.reads.exact])
-        )
-        classes = [head.name for head in task.head_specs if not head.regression]
-        everything = bool(self.derive or (filtering and self.row_filters))
+        task = self.task
+        needed, optional = self.used_columns(split, filtering)
+
+        def not_derived(columns: list[str]) -> list[str]:
+            return [column for column in columns if column not in dict(self.derive)]
+
         return WantedColumns(
-            needed,
-            optional,
-            text,
-            self.cols_to_keep,
-            classes,
-            task.reads.nested,
-            everything,
+            not_derived(needed),
+            not_derived(optional),
+            text=not_derived([*self.text_columns, *task.reads.exact]),
+            kept=self.cols_to_keep,
+            classes=[head.name for head in task.head_specs if not head.regression],
+            nested=task.reads.nested,
+            everything=bool(self.derive or (filtering and self.row_filters)),
             verbatim=task.reads.verbatim,
             numbers=[head.name for head in task.head_specs if head.regression and not head.transform],
             opener=task.open,
         )
 
-# %% ../../../nbs/core/plan/spec.ipynb #c9376f55
+# %% ../../../nbs/core/plan/spec.ipynb #471c594b
 def _fold(val_fold: Any) -> tuple[int, int] | None:
     fold = listed(val_fold)
     if not fold:
@@ -119,7 +119,7 @@ def _fold(val_fold: Any) -> tuple[int, int] | None:
         raise InputError(f"val_fold is (i, k) with 0 <= i < k and k >= 2, as in (0, 5), not {val_fold!r}.", "val_fold")
     return int(fold[0]), int(fold[1])
 
-
+# %% ../../../nbs/core/plan/spec.ipynb #3e20a22e
 def _task(main_text: Any, text_pair: Any, task: Any) -> Task:
     if task is None:
         if not isinstance(main_text, str) or main_text == text_pair:
@@ -139,13 +139,29 @@ def _task(main_text: Any, text_pair: Any, task: Any) -> Task:
         )
     return task
 
+# %% ../../../nbs/core/plan/spec.ipynb #4f590f1c
+def _benchmark(given: Any) -> tuple[str, ...]:
+    "The texts of `decontaminate`."
+    fix = "Pass a list or a column of texts, as in decontaminate=read_table('benchmark.jsonl')['question']."
+    if given is None:
+        return ()
+    is_table = isinstance(given, Mapping) or hasattr(given, "column_names") or hasattr(given, "columns")
+    if is_table or not isinstance(given, Iterable):
+        raise InputTypeError(f"decontaminate takes no {type(given).__name__}. {fix}", "decontaminate")
+    cells = given.to_pylist() if hasattr(given, "to_pylist") else listed(given)
+    texts = [cell for cell in cells if not is_missing(cell)]
+    if others := [text for text in texts if not isinstance(text, str)]:
+        raise InputTypeError(f"decontaminate holds {excerpt(others[0], 80)}, which is no text. {fix}", "decontaminate")
+    distinct = tuple(sorted(set(map(str, texts))))
+    if distinct and not len(passages_of(distinct)):
+        raise InputError(
+            f"No text of decontaminate has {LEAST_WORDS} words, so it would find nothing. The first is "
+            f"{excerpt(texts[0], 80)}. {fix}",
+            "decontaminate",
+        )
+    return distinct
 
-_CHOICES = {
-    "check_val_leak": (True, False, "near"),
-    "compare": ("cleaned", "raw"),
-    "dedupe": (False, True, "near"),
-    "balance": (None, "up", "down"),
-}
+# %% ../../../nbs/core/plan/spec.ipynb #53e4a208
 _EXCLUSIVE = {
     ("time_col", "stratify_cols"): "both decide the split",
     ("time_col", "group_col"): "both decide the split",
@@ -169,7 +185,7 @@ def _refuse_contradictions(spec: Spec) -> None:
             "test_ratio",
         )
 
-
+# %% ../../../nbs/core/plan/spec.ipynb #092c5fee
 def _refuse_leaking_labels(spec: Spec) -> None:
     labels = spec.task.reads.labels
     if shown := [name for name in spec.metadatas if name in labels]:
@@ -187,40 +203,31 @@ def _refuse_leaking_labels(spec: Spec) -> None:
             "derive",
         )
 
+# %% ../../../nbs/core/plan/spec.ipynb #c9376f55
+_CHOICES = {
+    "check_val_leak": (True, False, "near"),
+    "compare": ("cleaned", "raw"),
+    "dedupe": (False, True, "near"),
+    "balance": (None, "up", "down"),
+}
+
 
 def _functions(role: str, given: Any) -> tuple[UserFunction, ...]:
     return tuple(UserFunction(fn, f"The {role} {name_of(fn)}") for fn in listed(given))
 
 
 def _each_filter(filter_dict: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    return [(name, fn) for name, fns in filter_dict.items() for fn in (fns if isinstance(fns, list | tuple) else [fns])]
-
-
-def _benchmark(given: Any) -> tuple[str, ...]:
-    "The texts of `decontaminate`."
-    fix = "Pass a list or a column of texts, as in decontaminate=read_table('benchmark.jsonl')['question']."
-    if given is None:
-        return ()
-    is_table = isinstance(given, Mapping) or hasattr(given, "column_names") or hasattr(given, "columns")
-    if is_table or not isinstance(given, Iterable):
-        raise InputTypeError(f"decontaminate takes no {type(given).__name__}. {fix}", "decontaminate")
-    cells = [given] if isinstance(given, str) else getattr(given, "to_pylist", lambda: given)()
-    texts = [cell for cell in cells if not is_missing(cell)]
-    if others := [text for text in texts if not isinstance(text, str)]:
-        raise InputTypeError(f"decontaminate holds {excerpt(others[0], 80)}, which is no text. {fix}", "decontaminate")
-    distinct = tuple(sorted(set(map(str, texts))))
-    if distinct and not len(passages_of(distinct)):
-        raise InputError(
-            f"No text of decontaminate has {LEAST_WORDS} words, so it would find nothing. The first is "
-            f"{excerpt(texts[0], 80)}. {fix}",
-            "decontaminate",
-        )
-    return distinct
+    pairs = []
+    for column, tests in filter_dict.items():
+        several = tests if isinstance(tests, list | tuple) else [tests]
+        pairs += [(column, test) for test in several]
+    return pairs
 
 
 def make_spec(main_text: str | None = None, **given: Any) -> Spec:
     "A `Spec` from a controller's arguments, under their public names."
-    get, seed = given.get, given.get("seed", 42)
+    get = given.get
+    seed = get("seed", 42)
     if seed is not None and not isinstance(seed, Integral):
         raise InputError(f"seed must be a whole number or None, not {seed!r}.")
     for name, choices in _CHOICES.items():

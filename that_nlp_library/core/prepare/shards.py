@@ -98,10 +98,13 @@ class _Writing(SelectionJob):
         return files, tally, extracts
 
 
+_WHOLE_BYTES = 16 << 20  # of input, whose near copies take a second or two to find
+
+
 def _sampled_share(selection: Selection) -> float:
     "The share of the texts that the report gets."
     size = sum(cutting.stored_bytes for cuttings in selection.cuttings.values() for cutting in cuttings)
-    return min(SAMPLE_BYTES / max(size, 1), 1)
+    return 1 if size <= _WHOLE_BYTES else SAMPLE_BYTES / size
 
 # %% ../../../nbs/core/prepare/shards.ipynb #4866afd5
 @dataclass

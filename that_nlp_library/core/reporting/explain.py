@@ -34,6 +34,7 @@ from that_nlp_library.core.reporting.page import (
     quote,
     visible,
 )
+from ..tasks.finished import Shown
 
 # %% ../../../nbs/core/reporting/explain.ipynb #7dd77fb0
 @dataclass(repr=False, eq=False)
@@ -49,9 +50,7 @@ class Explanation(Page):
     cut: int = 0  # how many tokens truncation removed
     unknown_id: int | None = None
     labels: list[str | None] = field(default_factory=list)  # what each token is trained to, if labels are on tokens
-    others: dict[str, list[tuple[str, int]]] = field(
-        default_factory=dict
-    )  # the tokens and ids of a target, or of further texts
+    others: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # tokens and ids of a target, or more texts
 
     def _step_blocks(self) -> Iterator[PageBlock]:
         before = None
@@ -64,13 +63,23 @@ class Explanation(Page):
             before = texts
 
     def _token_block(self, caption: str, tokens: list[tuple[str, int]], labels: Sequence[str | None] = ()) -> PageBlock:
-        chips, words = "", []
+        chips = ""
+        words = []
         for (token, index), label in zip_longest(tokens, labels):
-            kind = "tnl-token" + " tnl-unknown" * (index == self.unknown_id) + " tnl-trained" * (label is not None)
-            below = "" if label in (None, "trained") else f"<small><b>{as_html(label)}</b></small>"
+            kind = "tnl-token tnl-unknown" if index == self.unknown_id else "tnl-token"
+            below = ""
+            if label is None:
+                words.append(token)
+            elif label == "trained":
+                kind += " tnl-trained"
+                words.append(f"[{token}]")
+            else:
+                kind += " tnl-trained"
+                below = f"<small><b>{as_html(label)}</b></small>"
+                words.append(f"[{token} {label}]")
             chips += f'<span class="{kind}">{as_html(token)}<small>{index}</small>{below}</span>'
-            words.append(token if label is None else f"[{token}]" if label == "trained" else f"[{token} {label}]")
-        caption += "; the marked ones have a loss" * bool(labels)
+        if labels:
+            caption += "; the marked ones have a loss"
         return quote(caption, PageBlock(chips, f"{plain(' '.join(words)).text}\n{[index for _, index in tokens]}"))
 
     def _blocks(self) -> list[PageBlock]:
@@ -80,16 +89,27 @@ class Explanation(Page):
             blocks.append(self._token_block(caption, list(zip(self.tokens, self.input_ids, strict=True)), self.labels))
         return blocks + [self._token_block(name, tokens) for name, tokens in self.others.items()]
 
-# %% ../../../nbs/core/reporting/explain.ipynb #5d38acc2
+# %% ../../../nbs/core/reporting/explain.ipynb #ce3a2c32
+def _add_tokens(result: Explanation, shown: Shown, tokenizer: Any) -> None:
+    (_, result.input_ids), *others = shown.sequences.items()
+    result.tokens = tokenizer.convert_ids_to_tokens(result.input_ids)
+    result.labels = shown.labels or []
+    result.others = {name: list(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True)) for name, ids in others}
+    result.unknown_id = getattr(tokenizer, "unk_token_id", None)
+
+
 def _traced(
     stage: TextStage, row: pa.Table, title: str, notes: list[str], stored: pa.Table | None = None
 ) -> Explanation:
+    task = stage.task
+    tally = Tally()
     with stage.naming(row):
-        task, batch = stage.task, stage.begin(row)
+        batch = stage.begin(row)
         steps = [[name, *("\n".join(texts) for texts in batch.columns)] for name in stage.trace(batch)]
-        made = task.finish(batch, stage.encoder, (tally := Tally()).of(stage.split))
+        made = task.finish(batch, stage.encoder, tally.of(stage.split))
     result = Explanation(title, notes, pd.DataFrame(steps, columns=["step", *text_names(len(batch.columns))]))
-    windows, known = pa.table(made.columns).to_pylist(), stored.to_pylist()[0] if stored else {}
+    windows = pa.table(made.columns).to_pylist()
+    known = stored.to_pylist()[0] if stored else {}
     compared = [name for name in (*task.reads.inputs, "input_ids") if name in known and name in made.columns]
     at = next((at for at, found in enumerate(windows) if all(found[name] == known[name] for name in compared)), None)
     if at is None and known:
@@ -97,27 +117,18 @@ def _traced(
     if len(windows) > 1:
         notes.append(f"It makes {len(windows)} windows, of which this is number {(at or 0) + 1}.")
     if stage.encoder and windows:
-        tokenizer, finished = stage.encoder.tokenizer, windows[at or 0]
-        (_, result.input_ids), *others = task.explain(finished).sequences.items()
-        result.tokens, result.labels = (
-            tokenizer.convert_ids_to_tokens(result.input_ids),
-            task.explain(finished).labels or [],
-        )
-        result.others = {
-            name: list(zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True)) for name, ids in others
-        }
-        result.length, result.unknown_id = (
-            next(iter(tally.histograms[stage.split, LENGTHS])),
-            getattr(tokenizer, "unk_token_id", None),
-        )
-        result.cut = max(result.length - len(result.input_ids), 0) * (len(windows) == 1)
+        _add_tokens(result, task.explain(windows[at or 0]), stage.encoder.tokenizer)
+        result.length = next(iter(tally.histograms[stage.split, LENGTHS]))
+        if len(windows) == 1:
+            result.cut = max(result.length - len(result.input_ids), 0)
     return result
 
 # %% ../../../nbs/core/reporting/explain.ipynb #e8f18f03
 def explain_row(stage: TextStage, number: int, row: pa.Table, stored: pa.Table | None) -> Explanation:
     "Row `number` of a split, from its selected `row`. `stored` is the finished row, if it was kept."
     place = stage.names.describe(row[ROW][0].as_py())
-    notes = [f"{'An upsampled copy of r' if row[COPY][0].as_py() else 'R'}{place[1:]}, counting from 0."]
+    place = f"An upsampled copy of {place}" if row[COPY][0].as_py() else place[0].upper() + place[1:]
+    notes = [f"{place}, counting from 0."]
     return _traced(stage, row, f"Row {number} of {stage.split}", notes, stored)
 
 # %% ../../../nbs/core/reporting/explain.ipynb #5649c3d8

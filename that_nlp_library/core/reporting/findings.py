@@ -15,6 +15,7 @@ from .page import counted, percent
 
 # %% ../../../nbs/core/reporting/findings.ipynb #1ce1f96c
 def of_steps(steps: pd.DataFrame) -> Iterator[str]:
+    "The dropped rows, and a slow step."
     dropped = steps[steps["dropped"] > 0].groupby("reason", sort=False)["dropped"].sum()
     if len(dropped):
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
@@ -25,6 +26,7 @@ def of_steps(steps: pd.DataFrame) -> Iterator[str]:
 
 # %% ../../../nbs/core/reporting/findings.ipynb #ef6e2d27
 def of_classes(classes: pd.DataFrame, unit: str = "row") -> Iterator[str]:
+    "Classes that a split lacks, and unbalanced ones."
     for label, part in classes.groupby("label", sort=False):
         counts = part.set_index("class")
         for split in (split for split in ("train", "validation") if split in counts):
@@ -41,9 +43,11 @@ def of_classes(classes: pd.DataFrame, unit: str = "row") -> Iterator[str]:
 
 # %% ../../../nbs/core/reporting/findings.ipynb #da86eba9
 def of_tokens(tokens: pd.DataFrame, limit: int | None, model_limit: float) -> Iterator[str]:
+    "Rows that are cut, and unknown tokens."
     if tokens.empty:
         return
-    cut, unknown = (tokens.loc[tokens[column].idxmax()] for column in ("truncated_share", "unknown_share"))
+    cut = tokens.loc[tokens["truncated_share"].idxmax()]
+    unknown = tokens.loc[tokens["unknown_share"].idxmax()]
     if cut["truncated_share"] > 0.01:
         enough = tokens["max_length_99"].max()
         beyond = f", but the model takes only {model_limit:,}" if enough > model_limit else ""
@@ -54,24 +58,30 @@ def of_tokens(tokens: pd.DataFrame, limit: int | None, model_limit: float) -> It
     if unknown["unknown_share"] > 0.01:
         yield f"{percent(unknown['unknown_share'])} of the {unknown['split']} tokens are unknown to the tokenizer."
 
-# %% ../../../nbs/core/reporting/findings.ipynb #21721b70
-def of_repeats(counts: Mapping[str, int], near_copies: pd.DataFrame, sampled: float = 1) -> Iterator[str]:
+# %% ../../../nbs/core/reporting/findings.ipynb #cfe2c876
+def of_repeats(
+    counts: Mapping[str, int], near_copies: pd.DataFrame, searched: int, sampled: float = 1
+) -> Iterator[str]:
+    "Repeated texts, and the near copies of the validation texts, of which so many were `searched`."
     if counts["texts"]:
         labels = f", {counts['conflicts']:,} of them with conflicting labels" if counts["conflicts"] else ""
         yield f"{counted(counts['rows'], 'row')} share {counted(counts['texts'], 'repeated text')}{labels}."
     if counts["across splits"]:
         yield f"More than one split has {counted(counts['across splits'], 'text')}, which flatters the score."
     if len(near_copies):
+        copied = len(near_copies.drop_duplicates(["validation_row", "validation_text"]))
         yield (
-            f"{'Train' if sampled >= 1 else 'The sample of train'} has {counted(len(near_copies), 'row')} with a near "
-            "copy in validation, which flatters the score. "
-            "check_val_leak='near' removes such rows."
+            f"{'' if sampled >= 1 else 'In the sample, '}{copied:,} of {counted(searched, 'validation text')} "
+            f"{'has' if copied == 1 else 'have'} a near copy in train, which flatters the score. "
+            "check_val_leak='near' removes those copies."
         )
 
-
+# %% ../../../nbs/core/reporting/findings.ipynb #21721b70
 def of_counts(counts: pd.DataFrame, windows: pd.DataFrame, advice: Mapping[str, str]) -> Iterator[str]:
+    "What the task counted, how full the packs are, and how many windows a row makes."
     for what, part in counts.groupby("what", sort=False):
-        first, total = part.iloc[0], part["count"].sum()
+        first = part.iloc[0]
+        total = part["count"].sum()
         if what == PACKED_TOKENS:
             yield f"The {first['split']} packs are {percent(first['share'])} full."
         elif what in advice or pd.notna(first["share"]):

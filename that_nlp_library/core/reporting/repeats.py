@@ -34,15 +34,46 @@ def _once(table: pa.Table) -> NDArray[np.intp]:
     "The place of each row of the source that `table` holds."
     return np.unique(table[ROW].to_numpy(), return_index=True)[1]
 
-# %% ../../../nbs/core/reporting/repeats.ipynb #84707c52
-class Repeats(NamedTuple):
-    "The texts that occur more than once."
+# %% ../../../nbs/core/reporting/repeats.ipynb #8037007c
+class _TextGroups:
+    "The rows of all splits, grouped by the hash of their text."
 
-    texts: pd.DataFrame
-    conflicts: pd.DataFrame
-    counts: dict[str, int]  # of all of them, also if the tables hold only the commonest
+    def __init__(self, extracts: Mapping[str, Extract]) -> None:
+        tables = [kept.keys.take(_once(kept.keys)) for kept in extracts.values()]
+        splits = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+        self.keys = pa.concat_tables(tables, promote_options="default").append_column("split", [splits])
+        hashes = self.keys[HASH].to_numpy()
+        order = np.argsort(hashes, kind="stable")
+        starts = np.flatnonzero(np.append(True, np.diff(hashes[order]) != 0))
+        self.members = Ragged(order, np.append(starts, len(order)))
+        self.sizes = self.members.lengths
+        self.firsts = order[starts]
+        self.crosses = splits[self.firsts] != splits[order[starts + self.sizes - 1]]
+        labels = self.keys[LABELS].to_numpy()[order]
+        labelled = self.keys[LABELLED].to_numpy()[order]
+        least = np.minimum.reduceat(np.where(labelled, labels, np.iinfo(np.uint64).max), starts)
+        self.differs = least < np.maximum.reduceat(np.where(labelled, labels, 0), starts)
+
+    def counts(self) -> dict[str, int]:
+        repeats = self.sizes > 1
+        sums = repeats.sum(), self.sizes[repeats].sum(), self.differs.sum(), self.crosses.sum()
+        return dict(zip(_COUNTS, map(int, sums), strict=True))
+
+    def commonest(self, most: int | None) -> list[list[dict[str, Any]]]:
+        "The rows of the `most` frequent texts that repeat, and of as many whose labels differ."
+        groups = np.flatnonzero(self.sizes > 1)
+        groups = groups[np.lexsort((self.keys[ROW].to_numpy()[self.firsts[groups]], -self.sizes[groups]))]
+        if most:
+            differs = self.differs[groups]
+            groups = groups[(np.arange(len(groups)) < most) | (differs & (np.cumsum(differs) <= most))]
+        members = self.members.taken(groups)
+        rows = self.keys.take(members.values).to_pylist()
+        return [rows[low:high] for low, high in pairwise(members.offsets.tolist())]
 
 
+_COUNTS = "texts", "rows", "conflicts", "across splits"
+
+# %% ../../../nbs/core/reporting/repeats.ipynb #02b68064
 def _label_name(head: Head, value: Any) -> Any:
     if head.regression:
         return value
@@ -54,59 +85,52 @@ def _disagreements(task: Task, rows: list[dict[str, Any]]) -> Iterator[tuple[str
         versions = Counter(row[LABELS] for row in rows if row[LABELLED]).most_common()
         if len(versions) > 1:
             yield task.reads.labels[0], {f"version {at}": count for at, (_, count) in enumerate(versions, 1)}
-    for index, head in enumerate(() if task.labelling.is_on_tokens else task.heads):
+        return
+    for index, head in enumerate(task.heads):
         given = (row.get(label_column(index)) for row in rows)
         values = Counter(_label_name(head, value) for value in given if value is not None)
         if len(values) > 1:
             yield head.name, dict(values.most_common())
 
+# %% ../../../nbs/core/reporting/repeats.ipynb #d087b049
+class Repeats(NamedTuple):
+    "The texts that occur more than once."
+
+    texts: pd.DataFrame
+    conflicts: pd.DataFrame
+    counts: dict[str, int]  # of all of them, also if the tables hold only the commonest
+
 
 def _texts_by_hash(extracts: Mapping[str, Extract], wanted: Keys) -> dict[int, list[str]]:
     found: dict[int, list[str]] = {}
-    for table in (table for kept in extracts.values() for table in (kept.sample, kept.repeated)):
-        rows = table.filter(np.isin(table[HASH].to_numpy(), wanted)).sort_by(ROW)
-        for _, key, *texts in zip(*(column.to_pylist() for column in rows.columns), strict=True):
-            found.setdefault(key, texts)
+    for kept in extracts.values():
+        for table in kept.sample, kept.repeated:
+            rows = table.filter(np.isin(table[HASH].to_numpy(), wanted)).sort_by(ROW)
+            for _, key, *texts in zip(*(column.to_pylist() for column in rows.columns), strict=True):
+                found.setdefault(key, texts)
     return found
 
 
 def find_repeats(task: Task, extracts: Mapping[str, Extract], most: int | None = None) -> Repeats:
     "The `most` frequent texts that repeat, and as many whose labels differ."
-    tables = [kept.keys.take(_once(kept.keys)) for kept in extracts.values()]
     names = next((kept.sample.column_names[2:] for kept in extracts.values()), ["text"])
-    repeats, conflicts, counts = [], [], dict.fromkeys(("texts", "rows", "conflicts", "across splits"), 0)
-    if tables:
-        keys = pa.concat_tables(tables, promote_options="default")
-        splits = np.repeat(np.arange(len(tables)), list(map(len, tables)))
-        order = np.argsort(hashes := keys[HASH].to_numpy(), kind="stable")
-        starts = np.flatnonzero(np.append(True, np.diff(hashes[order]) != 0))
-        sizes = np.diff(starts, append=len(order))
-        labels, labelled = keys[LABELS].to_numpy()[order], keys[LABELLED].to_numpy()[order]
-        least = np.minimum.reduceat(np.where(labelled, labels, np.iinfo(np.uint64).max), starts)
-        differs = least < np.maximum.reduceat(np.where(labelled, labels, 0), starts)
-        crosses = splits[order[starts]] != splits[order[starts + sizes - 1]]
-        groups = np.flatnonzero(sizes > 1)
-        counts = dict(
-            zip(counts, map(int, (len(groups), sizes[groups].sum(), differs.sum(), crosses.sum())), strict=True)
-        )
-        groups = groups[np.lexsort((keys[ROW].to_numpy()[order[starts[groups]]], -sizes[groups]))]
-        groups = groups[
-            (np.arange(len(groups)) < (most or np.inf))
-            | (differs[groups] & (np.cumsum(differs[groups]) <= (most or np.inf)))
-        ]
-        members = Ragged(order, np.append(starts, len(order))).taken(groups)
-        rows = keys.take(members.values).append_column("split", [splits[members.values]]).to_pylist()
-        texts, split_names = _texts_by_hash(extracts, hashes[order[starts[groups]]]), list(extracts)
-        for group in (rows[low:high] for low, high in pairwise(members.offsets.tolist())):
-            text, places = texts.get(group[0][HASH], [""] * len(names)), dict[str, list[int]]()
-            for row in group:
-                places.setdefault(split_names[row["split"]], []).append(row[ROW] % PART_ROWS)
-            repeats.append([*text, len(group), places])
-            conflicts += [[*text, len(group), *found, places] for found in _disagreements(task, group)]
+    groups = _TextGroups(extracts) if extracts else None
+    commonest = groups.commonest(most) if groups else []
+    texts = _texts_by_hash(extracts, np.array([rows[0][HASH] for rows in commonest], np.uint64))
+    splits = list(extracts)
+    repeats = []
+    conflicts = []
+    for rows in commonest:
+        text = texts.get(rows[0][HASH], [""] * len(names))
+        places: dict[str, list[int]] = {}
+        for row in rows:
+            places.setdefault(splits[row["split"]], []).append(row[ROW] % PART_ROWS)
+        repeats.append([*text, len(rows), places])
+        conflicts += [[*text, len(rows), *found, places] for found in _disagreements(task, rows)]
     return Repeats(
         pd.DataFrame(repeats, columns=[*names, "copies", "rows"]),
         pd.DataFrame(conflicts, columns=[*names, "copies", "label", "counts", "rows"]),
-        counts,
+        groups.counts() if groups else dict.fromkeys(_COUNTS, 0),
     )
 
 # %% ../../../nbs/core/reporting/repeats.ipynb #0692c645
@@ -114,11 +138,13 @@ def near_copy_table(extracts: Mapping[str, Extract]) -> pd.DataFrame:
     "The sampled train rows that nearly repeat a sampled validation row, the closest first."
 
     def batches(split: str) -> Iterator[tuple[list[int], list[str]]]:
-        places, gather = _once(extracts[split].sample), Gatherer(extracts[split].sample)
+        places = _once(extracts[split].sample)
+        gather = Gatherer(extracts[split].sample)
         for batch in (gather(places[start : start + BLOCK_ROWS]) for start in range(0, len(places), BLOCK_ROWS)):
             yield (batch[ROW].to_numpy() % PART_ROWS).tolist(), strings_of(joined_texts(batch.columns[2:]))
 
-    index, found = NearCopies(), []
+    index = NearCopies()
+    found = []
     known: list[tuple[int, str]] = []
     if {"train", "validation"} <= extracts.keys():
         for rows, texts in batches("validation"):

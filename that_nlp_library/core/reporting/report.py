@@ -46,8 +46,9 @@ from that_nlp_library.core.reporting.report_tables import (
     window_table,
 )
 
-# %% ../../../nbs/core/reporting/report.ipynb #197bca66
-_EXAMPLES, _CLASSES, _QUOTED = 5, 40, 600
+# %% ../../../nbs/core/reporting/report.ipynb #11a9d79c
+_EXAMPLES = 5
+_CLASSES = 40
 
 
 def _step_section(steps: pd.DataFrame, examples: pd.DataFrame) -> Iterator[PageBlock]:
@@ -62,7 +63,7 @@ def _step_section(steps: pd.DataFrame, examples: pd.DataFrame) -> Iterator[PageB
         yield heading("Some of the dropped rows", 3)
         yield from (quote(reason, plain(text or "(empty)")) for reason, text in examples.to_numpy().tolist())
 
-
+# %% ../../../nbs/core/reporting/report.ipynb #197bca66
 def _label_section(classes: pd.DataFrame, targets: pd.DataFrame) -> Iterator[PageBlock]:
     if len(classes) or len(targets):
         yield heading("Labels")
@@ -101,14 +102,18 @@ def _token_section(tokens: pd.DataFrame, lengths: pd.DataFrame, limit: int | Non
     yield table(tokens[["split", *titles]], titles)
 
 # %% ../../../nbs/core/reporting/report.ipynb #465ebd8a
+_QUOTED = 600  # characters
+
+
 def _some(items: list[str]) -> str:
     return ", ".join(items[:6]) + (", …" if len(items) > 6 else "")
 
 
 def _where(rows: dict[str, list[int]]) -> str:
-    return "; ".join(
-        f"{split} row{'s' * (len(numbers) > 1)} {_some(list(map(str, numbers)))}" for split, numbers in rows.items()
-    )
+    parts = []
+    for split, numbers in rows.items():
+        parts.append(f"{split} {'rows' if len(numbers) > 1 else 'row'} {_some(list(map(str, numbers)))}")
+    return "; ".join(parts)
 
 
 def _quoted(row: dict[str, Any]) -> PageBlock:
@@ -137,7 +142,8 @@ def _near_copy(row: dict[str, Any]) -> PageBlock:
 def _examples(
     title: str, found: pd.DataFrame, show: Callable[[dict[str, Any]], PageBlock], total: int = 0
 ) -> Iterator[PageBlock]:
-    yield heading(f"{title}: {total:,}" if (total := total or len(found)) else f"{title}: none", 3)
+    total = total or len(found)
+    yield heading(f"{title}: {total:,}" if total else f"{title}: none", 3)
     yield from map(show, found.head(_EXAMPLES).to_dict("records"))
     if total > _EXAMPLES:
         yield paragraph(f"… and {total - _EXAMPLES:,} more.")
@@ -199,52 +205,66 @@ class Report(Page):
         path: str | os.PathLike[str],  # the file to write, such as "report.html"; its folder is made if need be
     ) -> Path:
         "Write the report as one HTML file that needs no other, and return its path."
-        page, file = document(self.title, self._repr_html_()), Path(path).expanduser()
+        page = document(self.title, self._repr_html_())
+        file = Path(path).expanduser()
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(page, encoding="utf-8")
         return file
 
-# %% ../../../nbs/core/reporting/report.ipynb #426d9958
-def make_report(covered: Coverage) -> Report:
-    "The report on the rows of `covered`."
-    plan, notes, extracts, sampled = covered.plan, covered.notes, covered.extracts, covered.sampled
-    task, encoder, keys = plan.task, plan.encoder, {split: kept.keys for split, kept in extracts.items()}
-    limit = encoder.limit if encoder and encoder.options.stride is None else None
+# %% ../../../nbs/core/reporting/report.ipynb #c9886f66
+def _notes(covered: Coverage) -> Iterator[str]:
+    plan = covered.plan
+    encoder = plan.encoder
+    yield from covered.notes
     if plan.spec.upsampling or plan.spec.balance == "up":
-        notes.append("Upsampled copies count as train rows, but not as repeats.")
+        yield "Upsampled copies count as train rows, but not as repeats."
     if encoder and (encoder.options.pack or encoder.options.stride is not None):
         regrouped = "packed into rows" if encoder.options.pack else "cut into windows"
-        notes.append(f"Rows and lengths are those of the texts, before they are {regrouped} of {encoder.length:,}.")
-    if task.labelling.unit != "row":
-        notes.append(f"The table of labels counts {task.labelling.unit}s.")
-    if sampled < 1:
-        notes.append(
-            f"Only near copies and the quotes of repeated texts come from a sample: {percent(sampled)} of the texts, "
-            "drawn from the whole."
+        yield f"Rows and lengths are those of the texts, before they are {regrouped} of {encoder.length:,}."
+    if plan.task.labelling.unit != "row":
+        yield f"The table of labels counts {plan.task.labelling.unit}s."
+    if covered.sampled < 1:
+        yield (
+            f"Only near copies and the quotes of repeated texts come from a sample: {percent(covered.sampled)} of the "
+            "texts, drawn from the whole."
         )
-    steps, classes = step_table(covered.tally), class_table(task, keys)
+
+
+def make_report(covered: Coverage) -> Report:
+    "The report on the rows of `covered`."
+    task = covered.plan.task
+    encoder = covered.plan.encoder
+    extracts = covered.extracts
+    keys = {split: kept.keys for split, kept in extracts.items()}
+    limit = encoder.limit if encoder and encoder.options.stride is None else None
     tokens, lengths = token_tables(covered.measured, limit)
-    counts, windows = count_table(plan, covered.measured, covered.rows), window_table(covered.measured)
-    repeats, near_copies = find_repeats(task, extracts, None if sampled >= 1 else _EXAMPLES), near_copy_table(extracts)
-    found = [
-        *findings.of_steps(steps),
-        *findings.of_classes(classes, task.labelling.unit),
-        *findings.of_tokens(tokens, limit, getattr(encoder and encoder.tokenizer, "model_max_length", float("inf"))),
-        *findings.of_counts(counts, windows, task.traits.advice),
-        *findings.of_repeats(repeats.counts, near_copies, sampled),
-    ]
-    tables = steps, classes, target_table(task.heads, keys), tokens, lengths, repeats.texts, repeats.conflicts
-    return Report(
-        f"Data report: {' and '.join(task.reads.inputs)}",
-        notes,
-        found,
-        covered.rows,
-        limit,
-        {"train", "validation"} <= extracts.keys(),
-        *tables,
-        near_copies,
-        counts,
-        windows,
-        example_table(covered.tally),
-        repeats.counts,
+    repeats = find_repeats(task, extracts, None if covered.sampled >= 1 else _EXAMPLES)
+    report = Report(
+        title=f"Data report: {' and '.join(task.reads.inputs)}",
+        notes=list(_notes(covered)),
+        findings=[],
+        rows=covered.rows,
+        limit=limit,
+        compared_splits={"train", "validation"} <= extracts.keys(),
+        steps=step_table(covered.tally),
+        classes=class_table(task, keys),
+        targets=target_table(task.heads, keys),
+        tokens=tokens,
+        lengths=lengths,
+        repeats=repeats.texts,
+        conflicts=repeats.conflicts,
+        near_copies=near_copy_table(extracts),
+        counts=count_table(covered.plan, covered.measured, covered.rows),
+        windows=window_table(covered.measured),
+        dropped_examples=example_table(covered.tally),
+        repeat_counts=repeats.counts,
     )
+    searched = len(extracts["validation"].sample) if report.compared_splits else 0
+    report.findings = [
+        *findings.of_steps(report.steps),
+        *findings.of_classes(report.classes, task.labelling.unit),
+        *findings.of_tokens(tokens, limit, getattr(encoder and encoder.tokenizer, "model_max_length", float("inf"))),
+        *findings.of_counts(report.counts, report.windows, task.traits.advice),
+        *findings.of_repeats(repeats.counts, report.near_copies, searched, covered.sampled),
+    ]
+    return report

@@ -34,9 +34,6 @@ from ..select.selection import Selection, rows_of
 from ..tasks.task import on_finished_rows
 
 # %% ../../../nbs/core/reporting/report_rows.ipynb #9ede8e36
-STREAM_ROWS = 20_000
-
-
 @dataclass
 class Coverage:
     "What a report is computed from. A split without rows has no extract."
@@ -51,25 +48,32 @@ class Coverage:
 
 
 def _measure(stage: TextStage, selected: pa.Table, pace: Pace, tally: Tally) -> None:
+    "Run the text stage for its counts alone."
     stage.warm()  # or the first step would be charged with its imports
     with closing(stage.run(rechunk([selected], pace.batch_size, 1), pace.num_proc, tally)) as tables:
         deque(stage.regrouped(tables, tally) if stage.encoder and stage.encoder.options.pack == "whole" else tables, 0)
 
 # %% ../../../nbs/core/reporting/report_rows.ipynb #9e8399f8
+def _measure_replaced(plan: Plan, split: str, table: pa.Table, pace: Pace, tally: Tally) -> None:
+    task = on_finished_rows(plan.task)
+    if plan.encoder and task and len(table) and set(task.reads.inputs) <= set(table.column_names):
+        texts = table.select(task.reads.inputs).append_column(ROW, [np.arange(len(table))])
+        _measure(TextStage(Plan(Spec(task), (), plan.encoder), split), texts, pace, tally)
+
+
 def cover_run(plan: Plan, run: Run, pace: Pace, max_rows: int | None) -> Coverage:
     "The first `max_rows` of each split of `run`."
-    covered, is_cut = Coverage(plan, run.tally, Tally()), False
+    covered = Coverage(plan, run.tally, Tally())
+    is_cut = False
     for split in run.tables or run.selected:
-        selected, table = run.selected.get(split), run.tables.get(split, pa.table({}))
+        selected = run.selected.get(split)
+        table = run.tables.get(split, pa.table({}))
         size = len(table if selected is None else selected)
         covered.rows[split] = rows = min(size, max_rows or size)
         is_cut |= rows < size
         if selected is None:
             covered.notes.append(f"main_ddict[{split!r}] was replaced, so only its size and tokens are covered.")
-            task = on_finished_rows(plan.task)
-            if plan.encoder and task and rows and set(task.reads.inputs) <= set(table.column_names):
-                texts = table.select(task.reads.inputs).slice(0, rows).append_column(ROW, [np.arange(rows)])
-                _measure(TextStage(Plan(Spec(task), (), plan.encoder), split), texts, pace, covered.measured)
+            _measure_replaced(plan, split, table.slice(0, rows), pace, covered.measured)
             continue
         covered.extracts[split] = extract(plan.task, selected.slice(0, rows))
         if plan.encoder and (rows < size or (split, LENGTHS) not in run.tally.histograms):
@@ -92,6 +96,9 @@ def cover_extracts(plan: Plan, tally: Tally, extracts: list[dict[str, Extract]],
     return covered
 
 # %% ../../../nbs/core/reporting/report_rows.ipynb #d675600e
+STREAM_ROWS = 20_000
+
+
 def _some_stretches(
     selection: Selection, origin: str, feed: StreamFeed | None, pace: Pace, max_rows: int | None
 ) -> tuple[list[Iterable[Stretch]], int]:
@@ -103,6 +110,16 @@ def _some_stretches(
         return [islice(spread_windows(cuttings[0], stretches, selection.spec.seed, 0), 1)], total
     promptly = bool(feed and feed.stream.promptly)
     return [cutting.in_order(stop=max_rows or STREAM_ROWS, promptly=promptly) for cutting in cuttings], 0
+
+
+def _stream_notes(stream: str, parts: int, read: int, total: int, most: int) -> list[str]:
+    "What is covered of one source, unless that is all of it."
+    if total:
+        return [f"This report covers a sample of {read:,} of the {total:,} rows of {stream}, from all over it."]
+    if read < most:
+        return []
+    covered = f"each source of {stream}" if parts > 1 else stream
+    return [f"This report covers the first {most:,} rows of {covered}; max_rows sets how many."]
 
 
 def cover_stream(
@@ -129,15 +146,8 @@ def cover_stream(
                 covered.extracts[split] = extract(plan.task, rows)
             if len(rows) and feeds:
                 _measure(TextStage(plan, split), rows, pace, tally)
-        read, which = tally.steps[origin, "read"].rows_in, f"{origin} " * (len(selection.sources) > 1)
-        if total:
-            covered.notes.append(
-                f"This report covers a sample of {read:,} of the {total:,} rows of the {which}stream, from all over it."
-            )
-        elif read >= (most := max_rows or STREAM_ROWS):
-            each = "each source of " * (len(source.parts) > 1)
-            covered.notes.append(
-                f"This report covers the first {most:,} rows of {each}the {which}stream; max_rows sets how many."
-            )
+        stream = f"the {origin} stream" if len(selection.sources) > 1 else "the stream"
+        read = tally.steps[origin, "read"].rows_in
+        covered.notes += _stream_notes(stream, len(source.parts), read, total, max_rows or STREAM_ROWS)
     covered.notes = covered.notes or ["This report covers the whole stream."]
     return covered

@@ -58,7 +58,8 @@ def _labels(selected: Mapping[str, pa.Table], index: int) -> dict[str, pa.Array]
 
 def class_table(task: Task, selected: Mapping[str, pa.Table]) -> pd.DataFrame:
     "For each class, its rows (or words, or spans) and their share in each split."
-    parts, unit = [], task.labelling.unit
+    parts = []
+    unit = task.labelling.unit
     for index, head in enumerate(task.heads):
         if not head.regression:
             columns: dict[str, Any] = {
@@ -92,7 +93,8 @@ def token_tables(measured: Tally, limit: int | None) -> tuple[pd.DataFrame, pd.D
         if pairs := sorted(measured.histograms.get((split, LENGTHS), {}).items()):
             lengths, rows = np.array(pairs).T
             median, enough = np.quantile(lengths, [0.5, 0.99], weights=rows, method="inverted_cdf")
-            beyond, total = np.maximum(lengths - (limit or np.inf), 0), max(lengths @ rows, 1)
+            beyond = np.maximum(lengths - (limit or np.inf), 0)
+            total = max(lengths @ rows, 1)
             shares = rows[beyond > 0].sum() / rows.sum(), beyond @ rows / total
             summaries.append(
                 [split, median, lengths[-1], enough, *shares, measured.notes[split, UNKNOWN_TOKENS] / total]
@@ -104,7 +106,8 @@ def token_tables(measured: Tally, limit: int | None) -> tuple[pd.DataFrame, pd.D
 # %% ../../../nbs/core/reporting/report_tables.ipynb #f8c4b610
 def count_table(plan: Plan, measured: Tally, rows: Mapping[str, int]) -> pd.DataFrame:
     "Each count that dropped no row, with its share where it has a total."
-    found, length = [], plan.encoder and plan.encoder.length
+    found = []
+    length = plan.encoder and plan.encoder.length
     for split in rows:
         notes = {what: count for (where, what), count in measured.notes.items() if where == split}
         totals = {what: (notes | {"rows": rows[split]}).get(total) for what, total in plan.task.traits.totals.items()}
@@ -124,9 +127,8 @@ def window_table(measured: Tally) -> pd.DataFrame:
 
 def example_table(tally: Tally) -> pd.DataFrame:
     "The start of up to three texts for each reason why rows were dropped."
-    found = [
-        [reason, text]
-        for reason in tally.dropped()
-        for text in [text for split in SPLITS for text in tally.histograms.get((split, EXAMPLES + reason), ())][:3]
-    ]
+    found = []
+    for reason in tally.dropped():
+        texts = [text for split in SPLITS for text in tally.histograms.get((split, EXAMPLES + reason), ())]
+        found += [[reason, text] for text in texts[:3]]
     return pd.DataFrame(found, columns=["reason", "text"])

@@ -15,7 +15,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -79,22 +79,16 @@ def no_pad_token() -> ValueError:
         "`tokenizer.pad_token = tokenizer.eos_token` (for a Vocab, add '<pad>' to its specials)."
     )
 
-# %% ../../../nbs/core/tokens/encoder.ipynb #94b07b54
-BEYOND_THE_MODEL, CUT_TO_PACK = "rows longer than the model may take", "examples cut to fit a pack"
+# %% ../../../nbs/core/tokens/encoder.ipynb #7c58177e
+class _Limits:
+    "A tokenizer with its options, checked against each other."
 
-
-class Encoder:
-    "Tokenizes batches of texts, or of pairs. Subclasses say how."
-
-    names: list[str]  # the outputs, in the tokenizer's order
-    has_offsets = False
-    engine_note = ""  # which engine runs, once that is known
-    repeats_texts = False  # whether each window stores its row's text, as those of a save before format 3 do
-    settings: tuple[Any, ...] = ()  # that only some tasks use: the languages of a translation, the chat template
     model_limit: int | None = None  # past it, a row is worth a warning
 
     def __init__(self, tokenizer: Any, options: TokenOptions, pair: bool) -> None:
-        self.tokenizer, self.options, self.pair = tokenizer, options, pair
+        self.tokenizer = tokenizer
+        self.options = options
+        self.pair = pair
         length = options.max_length or getattr(tokenizer, "model_max_length", -1)
         self.length = int(length) if 0 < length < 10**9 else None  # transformers writes "no limit" as 1e30
         truncates = options.pack == "whole" or not (options.pack or options.truncation in (False, "do_not_truncate"))
@@ -103,19 +97,109 @@ class Encoder:
         self.strategy = str(options.truncation) if options.truncation in _STRATEGIES[:3] else "longest_first"
         self.side = "middle" if options.truncation == "head_tail" else tokenizer.truncation_side
         self.eos_id = getattr(tokenizer, "eos_token_id", None)
+        self.pads = options.padding == "max_length" and not options.pack
+        self._check()
+
+    def _check(self) -> None:
+        options = self.options
         if self.length is None and (options.pack or options.padding == "max_length" or options.stride is not None):
             raise InputError(
                 "pack, stride and padding='max_length' need a length: pass a positive max_length.", "max_length"
             )
-        if self.strategy == "only_second" and not pair:
+        if self.strategy == "only_second" and not self.pair:
             raise InputError(
                 "truncation='only_second' needs a second text: declare text_pair.", "truncation", "text_pair"
             )
         if options.add_eos and self.eos_id is None:
             raise InputError("add_eos=True needs a tokenizer that has an eos_token.", "add_eos")
-        self.pads = options.padding == "max_length" and not options.pack
-        if self.pads and tokenizer.pad_token_id is None:
+        if self.pads and self.tokenizer.pad_token_id is None:
             raise no_pad_token()
+
+    @cached_property
+    def template(self) -> Template:
+        "Where the special tokens go."
+        template = self._template()
+        return template.ending_in(self.eos_id) if self.options.add_eos and self.eos_id is not None else template
+
+    def _template(self) -> Template:
+        return Template.bare(self.pair)
+
+    def uncut(self) -> Self:
+        "A copy that leaves every row at its full length."
+        encoder = copy(self)
+        encoder.template = self.template
+        encoder.limit = None
+        encoder.model_limit = None
+        return encoder
+
+    def cutting_at(self, length: int) -> Self:
+        "A copy that cuts at another length, and pads to it if it pads."
+        encoder = copy(self)
+        encoder.template = self.template
+        encoder.length = length
+        encoder.limit = length
+        return encoder
+
+# %% ../../../nbs/core/tokens/encoder.ipynb #40fa2084
+BEYOND_THE_MODEL = "rows longer than the model may take"
+CUT_TO_PACK = "examples cut to fit a pack"
+
+
+class _Fitting(_Limits):
+    "Measures bare ids, and says which of them fit."
+
+    def measure(self, bare: list[Ragged], counts: SplitCounts, specials: int | None = None) -> None:
+        "Count the rows' lengths before they are cut, and their unknown tokens."
+        specials = len(self.template.special_ids) if specials is None else specials
+        lengths = np.sum([ids.lengths for ids in bare], axis=0) + specials
+        unknown = getattr(self.tokenizer, "unk_token_id", None)
+        counts.measure(lengths, sum(int(np.count_nonzero(ids.values == unknown)) for ids in bare))
+        if self.options.pack == "whole" and self.limit:
+            counts.note(CUT_TO_PACK, np.count_nonzero(lengths > self.limit))
+        if self.model_limit:
+            kept = np.minimum(lengths, self.limit or np.inf)
+            counts.note(BEYOND_THE_MODEL, np.count_nonzero(kept > self.model_limit))
+
+    def _shared_room(self, first: NDArray[Any], second: NDArray[Any], room: int, strategy: str) -> list[Any]:
+        return shared_room(first, second, room, strategy)
+
+    def _no_room(self, left: int, which: int) -> ValueError:
+        fix = "Raise max_length" + (f" or lower stride={self.options.stride}" if self.options.stride else "")
+        text = ("first", "second")[which]
+        return ValueError(f"max_length={self.limit} leaves room for {max(left, 0)} tokens of the {text} text. {fix}")
+
+    def cut(self, bare: list[Ragged], strategy: str | None = None, skip: bool = False) -> Cut:
+        "Which tokens fit. A row that cannot be made to fit raises a `RowFailure` or, with `skip`, is left out."
+        if self.limit is None:
+            return Cut([None] * len(bare))
+        lengths = [ids.lengths for ids in bare]
+        stride = self.options.stride
+        strategy = strategy or self.strategy
+        room = self.limit - len(self.template.special_ids)
+        rooms: list[Any] = self._shared_room(lengths[0], lengths[1], room, strategy) if self.pair else [room]
+        which = 1 if strategy == "only_second" else 0  # the text that gives way
+        cramped = (lengths[which] > rooms[which]) & (rooms[which] <= (stride or 0))
+        can_fail = not (self.pair and strategy == "longest_first") and cramped.any()
+        if can_fail and not skip:
+            row = int(cramped.argmax())
+            left = int(np.broadcast_to(rooms[which], cramped.shape)[row])
+            raise RowFailure("the tokenizer", row, None) from self._no_room(left, which)
+        if stride is not None:
+            return windows(lengths, which, rooms[which], stride, self.side)
+        if not can_fail:
+            return truncated(lengths, rooms, self.side)
+        rows = np.flatnonzero(~cramped)
+        return replace(truncated([n[rows] for n in lengths], [n[rows] for n in rooms], self.side), rows=rows)
+
+# %% ../../../nbs/core/tokens/encoder.ipynb #94b07b54
+class Encoder(_Fitting):
+    "Tokenizes batches of texts, or of pairs. Subclasses say how."
+
+    names: list[str]  # the outputs, in the tokenizer's order
+    has_offsets = False
+    engine_note = ""  # which engine runs, once that is known
+    repeats_texts = False  # whether each window stores its row's text, as those of a save before format 3 do
+    settings: tuple[Any, ...] = ()  # that only some tasks use: the languages of a translation, the chat template
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -136,80 +220,12 @@ class Encoder:
         small = ("attention_mask", "token_type_ids")
         return pa.schema({name: pa.list_(pa.int8() if name in small else pa.int32()) for name in self.names})
 
-    @cached_property
-    def template(self) -> Template:
-        "Where the special tokens go."
-        template = self._template()
-        return template.ending_in(self.eos_id) if self.options.add_eos and self.eos_id is not None else template
-
-    def _template(self) -> Template:
-        return Template.bare(self.pair)
-
-    def uncut(self) -> "Encoder":
-        "A copy that leaves every row at its full length."
-        encoder = copy(self)
-        encoder.template = self.template
-        encoder.limit = None
-        encoder.model_limit = None
-        return encoder
-
-    def cutting_at(self, length: int) -> "Encoder":
-        "A copy that cuts at another length, and pads to it if it pads."
-        encoder = copy(self)
-        encoder.template = self.template
-        encoder.length = length
-        encoder.limit = length
-        return encoder
-
-    def _shared_room(self, first: NDArray[Any], second: NDArray[Any], room: int, strategy: str) -> list[Any]:
-        return shared_room(first, second, room, strategy)
-
     def warm(self) -> None:
         "Do the one-off work now, so that forked workers inherit it."
 
     def tokens(self, texts: list[str], offsets: bool = False) -> Tokens:
         "The tokens of each text, without special tokens and uncut."
         raise NotImplementedError
-
-    def measure(self, bare: list[Ragged], counts: SplitCounts, specials: int | None = None) -> None:
-        "Count the rows' lengths before they are cut, and their unknown tokens."
-        lengths = np.sum([ids.lengths for ids in bare], axis=0) + (
-            len(self.template.special_ids) if specials is None else specials
-        )
-        unknown = getattr(self.tokenizer, "unk_token_id", None)
-        counts.measure(lengths, sum(int(np.count_nonzero(ids.values == unknown)) for ids in bare))
-        if self.options.pack == "whole" and self.limit:
-            counts.note(CUT_TO_PACK, np.count_nonzero(lengths > self.limit))
-        if self.model_limit:
-            counts.note(
-                BEYOND_THE_MODEL, np.count_nonzero(np.minimum(lengths, self.limit or np.inf) > self.model_limit)
-            )
-
-    def cut(self, bare: list[Ragged], strategy: str | None = None, skip: bool = False) -> Cut:
-        "Which tokens fit. A row that cannot be made to fit raises a `RowFailure` or, with `skip`, is left out."
-        lengths, stride, strategy = [ids.lengths for ids in bare], self.options.stride, strategy or self.strategy
-        if self.limit is None:
-            return Cut([None] * len(bare))
-        room, which = self.limit - len(self.template.special_ids), int(strategy == "only_second")
-        rooms: list[Any] = self._shared_room(lengths[0], lengths[1], room, strategy) if self.pair else [room]
-        cramped = (
-            (lengths[which] > rooms[which])
-            & (rooms[which] <= (stride or 0))
-            & (strategy != "longest_first" or not self.pair)
-        )
-        if cramped.any() and not skip:
-            row = int(cramped.argmax())
-            left = max(int(np.broadcast_to(rooms[which], cramped.shape)[row]), 0)
-            fix = "Raise max_length" + (f" or lower stride={stride}" if stride else "")
-            raise RowFailure("the tokenizer", row, None) from ValueError(
-                f"max_length={self.limit} leaves room for {left} tokens of the {('first', 'second')[which]} text. {fix}"
-            )
-        if stride is not None:
-            return windows(lengths, which, rooms[which], stride, self.side)
-        if not cramped.any():
-            return truncated(lengths, rooms, self.side)
-        rows = np.flatnonzero(~cramped)
-        return replace(truncated([n[rows] for n in lengths], [n[rows] for n in rooms], self.side), rows=rows)
 
     def padded(self, rows: Ragged, fill: int | None) -> Ragged:
         "`rows` as they are stored."
@@ -260,7 +276,8 @@ class TransformersEncoder(Encoder):
 
     def __init__(self, tokenizer: Any, options: TokenOptions, pair: bool) -> None:
         super().__init__(tokenizer, options, pair)
-        self.private, self.target = PrivateTokenizer(tokenizer), False
+        self.private = PrivateTokenizer(tokenizer)
+        self.target = False
         self.has_offsets = self.private.is_plain
         self.settings = tuple(
             filter(None, (getattr(tokenizer, name, None) for name in ("src_lang", "tgt_lang", "chat_template")))
@@ -294,10 +311,14 @@ class TransformersEncoder(Encoder):
     def for_targets(self, max_length: int | None) -> "TransformersEncoder":
         "An encoder of the same tokenizer that gives what `text_target` does, cut at `max_length` if there is one."
         if max_length not in self._for_targets:
-            encoder, options = copy(self), TokenOptions(max_length or -1, add_eos=self.options.add_eos)
+            encoder = copy(self)
+            options = TokenOptions(max_length or -1, add_eos=self.options.add_eos)
             vars(encoder).pop("template", None)
             Encoder.__init__(encoder, self.tokenizer, options, pair=False)
-            encoder.target, encoder.names, encoder.model_limit, encoder._for_targets = True, ["input_ids"], None, {}
+            encoder.target = True
+            encoder.names = ["input_ids"]
+            encoder.model_limit = None
+            encoder._for_targets = {}
             self._for_targets[max_length] = encoder
         return self._for_targets[max_length]
 
