@@ -149,6 +149,15 @@ def weighted_step(folder, size, accumulated):
     return tiny_training.trained(folder, "heads", tdc, args, class_weights=True, sample_weights="trust")
 
 
+def step_under_a_budget(folder):
+    """How the weights move in one step over all rows, which are in batches of several sizes."""
+    tdc = tiny_training.declared(folder, "tags")
+    before = tiny_training.weights(tiny_training.new_model(folder, "tags", tdc))
+    args = tiny_training.arguments(folder / "out", accumulated=14)
+    longest = max(map(len, tdc.main_ddict["train"]["input_ids"]))
+    return tiny_training.trained(folder, "tags", tdc, args, max_tokens=3 * longest - 1) - before
+
+
 def compare_with_trainer(rank, world_size, folder, pipe):
     """Sends how far our weights are from a plain Trainer's, a weighted step, and what is generated."""
     join(rank, world_size, folder)
@@ -158,7 +167,8 @@ def compare_with_trainer(rank, world_size, folder, pipe):
     args = tiny_training.arguments(folder / "out", predict_with_generate=True, per_device_eval_batch_size=2)
     trainer = TextTrainer(tiny_training.new_model(folder, "completion", tdc), args, controller=tdc)
     answers = tdc.decode(trainer.predict(trainer.eval_dataset, max_new_tokens=2).label_ids)
-    pipe.send({"differences": found, "weighted": weighted_step(folder, 2, 4).tolist(), "answers": answers})
+    steps = {"weighted": weighted_step(folder, 2, 4).tolist(), "budget": step_under_a_budget(folder).tolist()}
+    pipe.send({"differences": found, "answers": answers, **steps})
     dist.barrier()
 
 

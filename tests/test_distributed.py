@@ -115,8 +115,10 @@ def test_two_ranks_train_as_a_plain_trainer_and_weigh_as_one_rank(tiny):
     assert first["answers"] == tiny_training.columns(21)["reply"][14:]
     with torch.random.fork_rng():
         alone = ranks.weighted_step(tiny, 14, 1)
+        under_budget = ranks.step_under_a_budget(tiny)
     AcceleratorState._reset_state(reset_partial_state=True)
     assert torch.allclose(torch.tensor(first["weighted"]), alone, atol=1e-5)
+    assert torch.allclose(2 * torch.tensor(first["budget"]), under_budget, atol=1e-5)  # a full step is twice as large
 
 
 def test_the_processes_of_one_model_get_the_same_batches(tiny):

@@ -160,6 +160,35 @@ def test_ranks_get_equal_batches_and_resume(kind, case, make):
     resumed = make(kind, case).dataloader(batch_size=2, rank=1, world_size=2)
     resumed.load_state_dict(json.loads(json.dumps(loaders[0].state_dict())))
     assert as_lists(resumed) == whole[1][2:]
+    check_that_a_budget_loses_no_token_and_resumes(tdc, case)
+
+
+def check_that_a_budget_loses_no_token_and_resumes(tdc, case):
+    def in_epoch_1(**options):
+        loader = tdc.dataloader(**options)
+        loader.set_epoch(1)
+        return loader
+
+    def read_by_the_model(batch):
+        names = [name for name in batch if name.endswith("input_ids") or (name, case) == ("labels", "seq2seq")]
+        return sum(batch[name].numel() for name in names)
+
+    def real_tokens(batches):
+        if case == "packed chat":
+            return sum(int((batch["labels"] != -100).sum()) for batch in batches)
+        return sum(int(batch[name].sum()) for batch in batches for name in batch if name.endswith("attention_mask"))
+
+    plain = list(in_epoch_1(batch_size=4))
+    budget = max(map(read_by_the_model, plain))
+    for distinct in (False, True):
+        loaders = [in_epoch_1(max_tokens=budget, distinct=distinct, rank=rank, world_size=2) for rank in (0, 1)]
+        batches = [next(iter(loader)) for loader in loaders]
+        assert max(map(read_by_the_model, batches)) <= budget
+        rest = in_epoch_1(max_tokens=budget // 2, distinct=distinct)
+        rest.load_state_dict(json.loads(json.dumps(loaders[0].state_dict())))
+        later = list(rest)
+        assert max(map(read_by_the_model, later)) <= budget // 2
+        assert real_tokens(batches + later) == real_tokens(plain)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if CASES[case][4]])

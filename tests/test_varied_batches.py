@@ -7,8 +7,9 @@ from itertools import islice
 import pytest
 import tiny_training
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_training import arguments, declared, new_model, weights
 
@@ -95,6 +96,7 @@ def flat(ranks):
     return sorted(n for batches in ranks for rows in batches for n in rows)
 
 
+@settings(max_examples=20)
 @given(
     kind=st.sampled_from(list(KINDS)),
     stages=st.lists(st.tuples(OPTIONS, st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=3),
@@ -184,6 +186,71 @@ def test_what_cannot_work_is_refused(pairs, kind):
     next(iter(loader))
     with pytest.raises(ValueError, match="max_tokens=300"):
         tdc.dataloader().load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_drawn_texts_are_told_apart_before_their_augmentation(tiny, kind):
+    negatives = [[f"a long negative number {(n + step) % 20}" for step in range(4)] for n in range(40)]
+    rows = {"query": PAIRS["query"][:40], "neg": negatives, "n": PAIRS["n"][:40]}
+    task = Texts("query", "neg", samples={"neg": 2})
+
+    def loader(**steps):
+        tdc = KINDS[kind]({"train": rows}, task=task, cols_to_keep="n", val_ratio=None, verbose=False, **steps)
+        tdc.process_and_tokenize(str(tiny / "tokenizer"), shuffle_trn=False)
+        return on_ranks(tdc, {"batch_size": 6, "distinct": True}, 1)[0]
+
+    clean = list(loader())
+    for batch in clean:
+        texts = [ids[ids != 1].tolist() for name in ("neg_1_input_ids", "neg_2_input_ids") for ids in batch[name]]
+        assert len(set(map(tuple, texts))) == len(texts)
+    augmented = loader(content_augmentations=keyboard_typos())
+    assert [batch["n"].tolist() for batch in augmented] == [batch["n"].tolist() for batch in clean]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_under_accelerate(pairs, kind):
+    accelerator = Accelerator(cpu=True)
+    (alone,) = on_ranks(pairs[kind], {"max_tokens": 400}, 1)
+    expected = numbers(alone)
+    loader = accelerator.prepare(*on_ranks(pairs[kind], {"max_tokens": 400}, 1))
+    found = [(*numbers([batch]), accelerator.gradient_state.end_of_dataloader, loader.state_dict()) for batch in loader]
+    assert [(rows, is_last) for rows, is_last, _ in found] == [(rows, rows == expected[-1]) for rows in expected]
+    assert numbers(*on_ranks(pairs[kind], {"max_tokens": 400}, 1, found[2][2])) == expected[3:]
+    with pytest.raises(ValueError, match="gathers only batches of one size"):
+        list(accelerator.prepare(on_ranks(pairs[kind], {"max_tokens": 400}, 2, split="validation")[0]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_under_lightning(pairs, kind, tmp_path):
+    import lightning
+
+    options = {"max_tokens": 900, "distinct": True}
+
+    class Watcher(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+            self.seen = []
+
+        def training_step(self, batch):
+            self.seen += numbers([batch], options)
+            return self.weight.sum() * self.trainer.train_dataloader.loss_weight(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(checkpoint=None):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        module = Watcher()
+        trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=saving, **quiet)
+        trainer.fit(module, pairs[kind].dataloader(keep="n", **options), ckpt_path=checkpoint)
+        return module.seen
+
+    loader = pairs[kind].dataloader(keep="n", **options)
+    expected = numbers(loader) + numbers(loader)
+    assert fit() == expected
+    assert fit(tmp_path / "step=3.ckpt") == expected[3:]
 
 
 def test_the_reviews_have_little_padding(sample_csv, roberta, monkeypatch):

@@ -41,7 +41,7 @@ def _from_numbers(numbers: list[int]) -> tuple[Place, bool]:
 
 # %% ../../../nbs/core/batches/batch_dataset.ipynb #0d09534a
 class Batches(IterableDataset[Any]):
-    "One rank's batches. Each comes with the number of rows that its step has on all ranks together."
+    "One rank's batches. Each comes with a note on its step: here, the rows that it has on all ranks together."
 
     rule: Rule | None = None  # if their sizes vary
     window: InWindow | None = None  # of the last start that had one; it reaches only workers that are started later
@@ -89,11 +89,13 @@ class Batches(IterableDataset[Any]):
 
     def at(self, place: Place, fills: bool = False) -> Generator[tuple[Any, Any], None, None]:
         "The batches from `place` on. `fills` is as for `Deal`."
+        if place.seen >= END:
+            return
         deal = replace(self.deal, fills=fills)
         waiting: deque[list[tuple[int, int]]] = deque()
 
         def own_rows() -> Iterator[pa.Table]:
-            tables = () if place.seen >= END else self.feed.ordered(place.order, place.seen, place.mark)
+            tables = self.feed.ordered(place.order, place.seen, place.mark)
             for table, sizes in deal.hands(tables, self.feed.task_rows, *this_worker()):
                 waiting.append(sizes)
                 yield table

@@ -22,10 +22,25 @@ from ..process.text_stage import TextStage
 from ..tasks.finished import BatchFormat, Occasion
 from ..tokens.encoder import no_pad_token
 
-# %% ../../../nbs/core/batches/collate.ipynb #7b406326
+# %% ../../../nbs/core/batches/collate.ipynb #06c044da
 Batch = dict[str, Any]
 
 
+def _padded(rows: Ragged, sizes: Sequence[int], fill: int | None, side: str, multiple: int) -> Iterator[torch.Tensor]:
+    "One tensor for each batch of `sizes`."
+    lengths = rows.lengths
+    longest = np.maximum.reduceat(lengths, offsets_of(np.array(sizes))[:-1])
+    widths = longest + -longest % multiple
+    row_widths = np.repeat(widths, sizes)
+    if fill is None and (lengths != row_widths).any():
+        raise no_pad_token()
+    # All batches are padded in one go, and each is then a run of the result.
+    flat = rows.padded(row_widths, fill or 0, side).values
+    bounds = offsets_of(widths * sizes).tolist()
+    for size, (low, high) in zip(sizes, pairwise(bounds), strict=True):
+        yield torch.from_numpy(flat[low:high].astype(np.int64).reshape(size, -1))
+
+# %% ../../../nbs/core/batches/collate.ipynb #7b406326
 def _cut(targets: Any, start: int, stop: int) -> Any:
     if isinstance(targets, dict):
         return {name: _cut(values, start, stop) for name, values in targets.items()}
@@ -50,7 +65,7 @@ def _riding(column: pa.Array) -> Any:
         return torch.from_numpy(column.to_numpy(zero_copy_only=False).copy())
     return column.to_pylist()
 
-
+# %% ../../../nbs/core/batches/collate.ipynb #b9dd6046
 class PackedBatch(dict[str, Any]):
     "A batch that also holds arguments of the model which are no tensors."
 
@@ -73,7 +88,10 @@ class Collator:
     "Pads the sequences of the plan's task, makes tensors of its labels, and leaves all other columns out."
 
     def __init__(self, plan: Plan, pad_to_multiple_of: int | None = None, keep: Sequence[str] = ()) -> None:
-        self.plan, self.encoder, self.multiple, self.keep = plan, plan.tokenizing, pad_to_multiple_of or 1, keep
+        self.plan = plan
+        self.encoder = plan.tokenizing
+        self.multiple = pad_to_multiple_of or 1
+        self.keep = keep
 
     @property
     def tokenizer(self) -> Any:
@@ -91,25 +109,12 @@ class Collator:
         if {*form.sequences, *form.arrays}.isdisjoint(feed.columns):
             raise InputError("These rows have no token ids. Pass what prepare_test_dataset returned.")
         for name in self.keep:
-            if name not in feed.columns or name in (*form.columns, *form.fills, "labels"):
+            if name not in feed.columns:
                 fix = "A pack has no other columns" if feed.stage.packs else "Name it in cols_to_keep"
-                raise InputError(
-                    f"keep={name!r} is in every batch already."
-                    if name in feed.columns
-                    else f"The rows have no column {name!r} to keep. {fix}."
-                )
+                raise InputError(f"The rows have no column {name!r} to keep. {fix}.")
+            if name in (*form.columns, *form.fills, "labels"):
+                raise InputError(f"keep={name!r} is in every batch already.")
         return feed.narrowed(self.columns(feed.columns) + (feed.text_columns if with_texts else []))
-
-    def _padded(self, rows: Ragged, fill: int | None, side: str, sizes: Sequence[int]) -> Iterator[torch.Tensor]:
-        lengths = rows.lengths
-        widths = -(-np.maximum.reduceat(lengths, offsets_of(np.array(sizes))[:-1]) // self.multiple) * self.multiple
-        row_widths = np.repeat(widths, sizes)
-        if fill is None and (lengths != row_widths).any():
-            raise no_pad_token()
-        # All batches are padded in one go, and each is then a run of the result.
-        flat, bounds = rows.padded(row_widths, fill or 0, side).values, offsets_of(widths * sizes).tolist()
-        for size, (low, high) in zip(sizes, pairwise(bounds), strict=True):
-            yield torch.from_numpy(flat[low:high].astype(np.int64).reshape(size, -1))
 
     def _sequences(
         self, form: BatchFormat, columns: dict[str, Any], sizes: Sequence[int], occasion: Occasion
@@ -117,7 +122,7 @@ class Collator:
         "The padded sequences of each batch."
         if form.composer is None:
             names = [name for name in form.fills if name in columns]
-            padded = {name: self._padded(columns[name], form.fills[name], form.side, sizes) for name in names}
+            padded = {name: _padded(columns[name], sizes, form.fills[name], form.side, self.multiple) for name in names}
             for _ in sizes:
                 yield {name: next(tensors) for name, tensors in padded.items()}
             return
@@ -125,7 +130,7 @@ class Collator:
             sources = {name: columns[name].rows(start, stop) for name in form.sequences if name in columns}
             size = (stop - start) * form.composer.sequences
             yield {
-                name: next(self._padded(rows, form.fills[name], form.side, [size]))
+                name: next(_padded(rows, [size], form.fills[name], form.side, self.multiple))
                 for name, rows in form.composer.compose(sources, occasion).items()
             }
 

@@ -30,7 +30,7 @@ from ..process.text_stage import TextStage
 from ..tasks.nested_lists import longest
 from ..tasks.task import HIDDEN
 
-# %% ../../../nbs/core/batches/feeds.ipynb #5146c50e
+# %% ../../../nbs/core/batches/feeds.ipynb #9777abda
 _EPOCH_ORDER = -7  # a salt
 
 
@@ -63,7 +63,7 @@ def token_lengths(table: pa.Table) -> NDArray[Any]:
     columns = [table[name] for name in table.column_names if name.endswith("input_ids")]
     return np.sum(list(map(longest, columns)), axis=0)
 
-
+# %% ../../../nbs/core/batches/feeds.ipynb #5146c50e
 class Feed:
     "The rows of one split, for any epoch."
 
@@ -130,14 +130,18 @@ class Feed:
         return [column for column in columns if column.type in (pa.string(), pa.large_string())]
 
     def _raw_strings(self, selected: pa.Table, epoch: int) -> list[Any]:
-        return self.stage.task.texts(selected)
+        batch = self.stage.at_epoch(epoch).begin(selected)
+        return batch.arrays() if batch.can_draw else self.stage.task.texts(selected)
 
 # %% ../../../nbs/core/batches/feeds.ipynb #caf5a3c8
 class TableFeed(Feed):
     "A finished split in memory. `selected` is None where the rows behind `table` are not known."
 
     def __init__(self, stage: TextStage, table: pa.Table, selected: pa.Table | None, pace: Pace) -> None:
-        self.stage, self.table, self.selected, self.pace = stage, table, selected, replace(pace, verbose=False)
+        self.stage = stage
+        self.table = table
+        self.selected = selected
+        self.pace = replace(pace, verbose=False)
         self.columns = table.column_names
         self._regrouped: tuple[Any, pa.Table] | None = None
         size = (table if selected is None or not stage.augments else selected).nbytes
@@ -197,7 +201,9 @@ class TableFeed(Feed):
         return [self._digest(stage, table, format) for table in tables]
 
     def ordered(self, order: Order, start: int = 0, mark: Bookmark = START) -> Iterator[pa.Table]:
-        size, seed, epoch = self.size(order.epoch), self.stage.spec.seed, order.epoch
+        epoch = order.epoch
+        size = self.size(epoch)
+        seed = self.stage.spec.seed
         places = pa.table({"place": permutation(size, seed, _EPOCH_ORDER, epoch) if order.shuffle else np.arange(size)})
         if not order.group or self.stage.packs:
             return between([places], start)

@@ -43,7 +43,8 @@ def tokens_in(shapes: NDArray[Any]) -> NDArray[Any]:
 # %% ../../../nbs/core/batches/filling.ipynb #ac9f614d
 def shared_texts(sequences: pa.Table, strings: pa.Table) -> dict[int, list[int]]:
     "For each row that has a text which occurs twice, the numbers of such texts."
-    values, rows = [], []
+    values = []
+    rows = []
     for column in sequences.columns:
         lists, owners = _sequences(column)
         values.append(Ragged.from_arrow(lists).to_bytes())

@@ -57,7 +57,7 @@ class Place:
         "The steps of varied batches that are done."
         return self.window.steps if self.window else 0
 
-
+# %% ../../../nbs/core/batches/loader_state.ipynb #37612db4
 def is_count(value: Any) -> bool:
     "Whether `value` is a whole number from 0 up."
     return isinstance(value, Integral) and int(value) >= 0
@@ -130,7 +130,9 @@ class LoaderStates:
 
     def _plan_of_older(self, state: Mapping[str, Any], place: Place) -> int:
         "The index of the older plan that `state` was written with."
-        feed, split, format = self.feed, self.feed.stage.split, state["format"]
+        feed = self.feed
+        split = feed.stage.split
+        format = state["format"]
         identity_of = identity_of_format_1 if format == 1 else identity
         digests: dict[Any, list[str]] = {}  # they differ only by encoder
         for index, plan in enumerate(older_plans(feed.stage.plan)):

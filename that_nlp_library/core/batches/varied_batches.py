@@ -54,7 +54,8 @@ def rule_for(deal: Deal, multiple: int, max_tokens: int | None, distinct: bool, 
 # %% ../../../nbs/core/batches/varied_batches.ipynb #d1b35340
 def _ids_of(plan: Plan, table: pa.Table) -> pa.Table:
     "The columns that hold the ids of texts."
-    names = [name for name in plan.batch_format(table.column_names).sequences if name in table.column_names]
+    form = plan.batch_format(table.column_names)
+    names = [name for name in (*form.sequences, *form.arrays) if name in table.column_names]
     return table.select([name for name in names if name.endswith("input_ids")] or names)
 
 
@@ -119,12 +120,12 @@ def _windows(feed: Feed, collator: Collator, rule: Rule, place: Place) -> Genera
 
 # %% ../../../nbs/core/batches/varied_batches.ipynb #6e33a85c
 def _loss_terms(batch: Any, shifts: bool) -> int:
-    "The labels that the batch's loss is a mean over, or else its rows. `shifts` says that the first has no loss."
+    "The classes or tokens that the batch is trained to, or else its rows. With `shifts`, a first token has no loss."
     tensors = [value for value in batch.values() if torch.is_tensor(value)] if isinstance(batch, Mapping) else []
     if not tensors:
         raise InputTypeError("To weigh a batch it must be a dict of tensors, and collate_fn made something else.")
     labels = batch.get("labels")
-    if not torch.is_tensor(labels):
+    if not torch.is_tensor(labels) or labels.is_floating_point():
         return len(tensors[0])
     return int((labels[..., 1:] if shifts else labels).ne(IGNORED).sum())
 

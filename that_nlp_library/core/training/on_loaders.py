@@ -117,7 +117,7 @@ class OnLoaders(Trainer):
             lambda part: _of_each_replica(part, *processes)[:rows], self.accelerator.gather(values)
         )
 
-
+# %% ../../../nbs/core/training/on_loaders.ipynb #aa9ea1fc
 def _of_each_replica(gathered: Any, processes: int, per_replica: int) -> Any:
     return gathered.unflatten(0, (processes, -1))[::per_replica].flatten(0, 1)
 

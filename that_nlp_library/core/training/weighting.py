@@ -101,6 +101,9 @@ def class_weights_of(controller: Any, goal: Goal) -> dict[str, Tensor]:
     return weights
 
 
+_CROSS_ENTROPY_KINDS = "CausalLM", "MaskedLM", "Seq2SeqLM", "QuestionAnswering", "TokenClassification", "MultipleChoice"
+
+
 def check_objective(objective: Objective) -> None:
     "Raise if the weights or the smoothing have no loss to act on."
     goal = objective.goal
@@ -113,6 +116,13 @@ def check_objective(objective: Objective) -> None:
     if objective.weight_column and (goal.packs or (goal.needs.kind == "TextEncoding" and not goal.targets)):
         raise InputError(
             "sample_weights needs a loss for each row, which packs and texts without labels lack.", "sample_weights"
+        )
+    if objective.weight_column and not goal.targets and goal.needs.kind not in _CROSS_ENTROPY_KINDS:
+        raise InputError(
+            "sample_weights needs a loss that is known here, and this task's is not. Name the column in keep, and "
+            "weight it in your own compute_loss.",
+            "sample_weights",
+            "keep",
         )
 
 # %% ../../../nbs/core/training/weighting.ipynb #0b70583e
