@@ -27,7 +27,6 @@ from ..plan.spec import Spec
 from ..plan.steps import cleaned_columns
 from ..process.run import finish
 from ..process.text_stage import TextStage
-from ..tasks.nested_lists import longest
 from ..tasks.task import HIDDEN
 
 # %% ../../../nbs/core/batches/feeds.ipynb #9777abda
@@ -58,10 +57,9 @@ def raw_lengths(table: pa.Table, spec: Spec) -> NDArray[Any]:
     return np.sum([pc.utf8_length(column).fill_null(0).to_numpy() for column in texts], axis=0)
 
 
-def token_lengths(table: pa.Table) -> NDArray[Any]:
+def token_lengths(table: pa.Table, plan: Plan) -> NDArray[Any]:
     "The tokens in each finished row."
-    columns = [table[name] for name in table.column_names if name.endswith("input_ids")]
-    return np.sum(list(map(longest, columns)), axis=0)
+    return np.sum(plan.batch_format(table.column_names).lengths(table), axis=0)
 
 # %% ../../../nbs/core/batches/feeds.ipynb #5146c50e
 class Feed:
@@ -156,7 +154,7 @@ class TableFeed(Feed):
     def lengths(self, epoch: int) -> NDArray[Any]:
         "What the rows of `epoch` are grouped by."
         if self.selected is None or self.stage_at(epoch).regroups:
-            return token_lengths(self._stored(epoch))
+            return token_lengths(self._stored(epoch), self.stage.plan)
         return raw_lengths(self.selected, self.stage.spec)
 
     def _is_fresh(self, epoch: int) -> bool:

@@ -22,7 +22,7 @@ from ..base.workers import this_worker
 from .feeds import Order
 from .stream_feed import StreamFeed
 
-# %% ../../../nbs/core/batches/stream_dataset.ipynb #3ee7f238
+# %% ../../../nbs/core/batches/stream_dataset.ipynb #ad2477d2
 def _every_nth(tables: Iterable[pa.Table], index: int, count: int) -> Iterator[pa.Table]:
     position = 0
     for table in tables:
@@ -31,7 +31,7 @@ def _every_nth(tables: Iterable[pa.Table], index: int, count: int) -> Iterator[p
         if len(places):
             yield table if count == 1 else table.take(places)
 
-
+# %% ../../../nbs/core/batches/stream_dataset.ipynb #3ee7f238
 class _Rows(_BaseExamplesIterable):
     sleep_on_threads_shutdown = False
     is_typed = True

@@ -157,7 +157,7 @@ class StreamFeed(Feed):
             tables = iter(stage.regrouped(self._run(self.in_tasks(tables), order.epoch)))
         if order.group and not self.stage.packs:
             first = _group_start(start, order.group)
-            lengths = token_lengths if stage.regroups else partial(raw_lengths, spec=spec)
+            lengths = partial(token_lengths, plan=stage.plan) if stage.regroups else partial(raw_lengths, spec=spec)
             window = first // (ordering.BATCHES_PER_LENGTH_WINDOW * order.group)
             tables = grouped_by_length(
                 between(tables, first - passed), lengths, order.group, spec.seed, order.epoch, window
