@@ -141,6 +141,25 @@ def test_a_causal_model_learns_every_token_and_no_padding(pack, prepared):
     assert trained.sum() == len(ids) - (5 if pack == "whole" else 0)  # nothing predicts the start of an example
 
 
+@pytest.mark.parametrize("name", [SMOL, "FacebookAI/roberta-base"])
+def test_overlapping_windows_train_each_token_once(name, prepared):
+    tdc = prepared({"text": TEXTS["text"][:2]}, LanguageModel(), name, max_length=12, stride=4)
+    unspecial = {-100, *tdc.tokenizer.all_special_ids}
+    trained = [label for labels in tdc.main_ddict["train"]["labels"] for label in labels if label not in unspecial]
+    assert tdc.tokenizer.decode(trained) == "".join(TEXTS["text"][:2])
+
+
+@pytest.mark.xfail(reason="group_by_length looks for input_ids")
+def test_pairs_are_grouped_by_their_length(prepared):
+    sizes = [1 + 7 * n % 16 for n in range(16)]
+    rows = {"prompt": ["Warm?"] * 16, "chosen": [" yes" * size for size in sizes], "rejected": [" no"] * 16}
+    tdc = prepared(rows, Preference())
+    for options in ({"batch_size": 2, "group_by_length": True}, {"max_tokens": 80}):
+        masks = [batch["completion_mask"].sum(1).chunk(2)[0] for batch in tdc.dataloader(**options)]
+        assert sorted(torch.cat(masks).tolist()) == [size + 1 for size in sorted(sizes)]
+        assert all(mask.max() - mask.min() == len(mask) - 1 for mask in masks)
+
+
 def test_a_masked_model_refuses_whole_packs(prepared):
     with pytest.raises(InputError, match="cannot go with pack='whole'"):
         prepared(TEXTS, LanguageModel(masked=True), BERT, pack="whole", max_length=64)

@@ -27,7 +27,7 @@ from ..tasks.messages import Conversation
 
 # %% ../../../nbs/core/adapters/for_trl.ipynb #a8c22275
 _PAIR_IDS = ["prompt_ids", "chosen_ids", "rejected_ids"]
-_SEQUENCES = {"input_ids", "attention_mask", "position_ids", "labels", *_PAIR_IDS}
+_READ = {"input_ids", "attention_mask", "position_ids", "labels", "margin", *_PAIR_IDS}
 
 
 def _as_table(**columns: Ragged) -> pa.Table:
@@ -57,7 +57,8 @@ def _for_sft(table: pa.Table) -> pa.Table:
 def _for_reward(table: pa.Table) -> pa.Table:
     prompt = Ragged.from_arrow(table["prompt_ids"])
     sides = "chosen_ids", "rejected_ids"
-    return _as_table(**{name: side_by_side([prompt, Ragged.from_arrow(table[name])]) for name in sides})
+    pairs = _as_table(**{name: side_by_side([prompt, Ragged.from_arrow(table[name])]) for name in sides})
+    return pairs.append_column("margin", table["margin"]) if "margin" in table.column_names else pairs
 
 # %% ../../../nbs/core/adapters/for_trl.ipynb #7a4e2a1e
 _PARTS = "prompt", "chosen", "rejected"
@@ -98,7 +99,7 @@ def _converted(plan: Plan, trainer: str, split: Any) -> Dataset | IterableDatase
         convert = partial(_for_dpo, plan, features)
     else:
         convert = _for_sft if trainer == "sft" else _for_reward
-        split = split.select_columns([name for name in split.column_names if name in _SEQUENCES]).with_format("arrow")
+        split = split.select_columns([name for name in split.column_names if name in _READ]).with_format("arrow")
         features = Features.from_arrow_schema(convert(split.features.arrow_schema.empty_table()).schema)
     if isinstance(split, IterableDataset):
         unused = [name for name in split.column_names if name not in features]

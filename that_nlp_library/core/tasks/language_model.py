@@ -8,15 +8,17 @@ __all__ = ['LanguageModel']
 # %% ../../../nbs/core/tasks/language_model.ipynb #1bc04e97
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, Value
+from numpy.typing import NDArray
 
 from ..base.errors import InputError
-from ..base.ragged import Ragged
+from ..base.ragged import Ragged, offsets_of
 from ..base.tally import SplitCounts
 from .candidates import Candidates
 from that_nlp_library.core.tasks.finished import (
@@ -38,11 +40,24 @@ from .text_batch import TextBatch
 from .writing import new_texts
 from ..tokens.encoder import Encoder
 
-# %% ../../../nbs/core/tasks/language_model.ipynb #6ff478a8
-def _next_token_labels(tokens: Mapping[str, pa.Array]) -> pa.Array:
+# %% ../../../nbs/core/tasks/language_model.ipynb #3eff3e90
+def _next_token_labels(tokens: Mapping[str, pa.Array], repeated: NDArray[Any]) -> pa.Array:
+    "`repeated` has the number of tokens at the start of each row that have no loss."
     ids = Ragged.from_arrow(tokens["input_ids"])
-    is_token = Ragged.from_arrow(tokens["attention_mask"]).values > 0 if "attention_mask" in tokens else True
-    return ids.with_values(np.where(is_token, ids.values, IGNORED)).to_arrow(pa.int32())
+    mask = Ragged.from_arrow(tokens["attention_mask"]) if "attention_mask" in tokens else ids.filled(1)
+    is_trained = mask.values > 0
+    if repeated.any():
+        seen = offsets_of(mask.values)
+        is_trained &= seen[1:] > np.repeat(seen[ids.offsets[:-1]] + repeated, ids.lengths)
+    return ids.with_values(np.where(is_trained, ids.values, IGNORED)).to_arrow(pa.int32())
+
+
+def _repeated(rows: NDArray[Any] | None, encoder: Encoder) -> NDArray[Any]:
+    "For each window, how many of its first tokens the one before had too."
+    if rows is None or not encoder.options.stride:
+        return np.zeros(1, int)
+    opening = encoder.template.parts[0][2]
+    return np.where(np.diff(rows, prepend=-1) == 0, len(opening) + encoder.options.stride, 0)
 
 # %% ../../../nbs/core/tasks/language_model.ipynb #9f39ca74
 def _filled_texts(logits: Any, rows: Dataset | None, encoder: Encoder | None) -> list[str]:
@@ -60,7 +75,7 @@ def _filled_texts(logits: Any, rows: Dataset | None, encoder: Encoder | None) ->
     bare = [[token for token in ids if token not in specials] for ids in filled]
     texts = [
         bare[first] + [token for window in bare[first + 1 : stop] for token in window[overlap:]]
-        for first, stop in zip(starts[:-1], starts[1:], strict=True)
+        for first, stop in pairwise(starts)
     ]
     return as_texts(texts, encoder)
 
@@ -117,7 +132,7 @@ class LanguageModel(Task):
             return Finished(texts)
         tokens, rows = encoder.encode(batch.columns, counts)
         if not self.masked:
-            tokens["labels"] = _next_token_labels(tokens)
+            tokens["labels"] = _next_token_labels(tokens, _repeated(rows, encoder))
         return Finished(in_first_windows(texts, rows, encoder) | tokens, rows)
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
