@@ -39,7 +39,8 @@ def everyday(path: str, tokenizer: Any, text: str, label: str) -> Any:
 # %% ../../nbs/bench/plain_tasks.ipynb #259c07a7
 def place_tags(batch: Batch, tokenizer: Any, tag_ids: Mapping[str, int]) -> Any:
     "The tag of each word on its first token."
-    outputs, labels = tokenizer(batch["tokens"], is_split_into_words=True, truncation=True, max_length=512), []
+    outputs = tokenizer(batch["tokens"], is_split_into_words=True, truncation=True, max_length=512)
+    labels = []
     for row, tags in enumerate(batch["tags"]):
         pairs = pairwise([None, *outputs.word_ids(row)])
         labels.append([IGNORED if word is None or word == before else tag_ids[tags[word]] for before, word in pairs])
@@ -53,11 +54,16 @@ def place_answers(batch: Batch, tokenizer: Any, max_length: int = 384, stride: i
     outputs = tokenizer(
         questions, batch["context"], return_overflowing_tokens=True, return_offsets_mapping=True, **windows
     )
-    offsets, firsts, lasts = outputs.pop("offset_mapping"), [], []
+    offsets = outputs.pop("offset_mapping")
+    firsts = []
+    lasts = []
     for window, row in enumerate(outputs.pop("overflow_to_sample_mapping")):
-        given, spans, touched = batch["answers"][row], offsets[window], [0]
+        given = batch["answers"][row]
+        spans = offsets[window]
+        touched = [0]
         if given["text"]:
-            low, high = given["answer_start"][0], given["answer_start"][0] + len(given["text"][0])
+            low = given["answer_start"][0]
+            high = low + len(given["text"][0])
             places = [at for at, side in enumerate(outputs.sequence_ids(window)) if side == 1]
             if spans[places[0]][0] <= low and spans[places[-1]][1] >= high:
                 touched = [at for at in places if spans[at][0] < high and spans[at][1] > low]

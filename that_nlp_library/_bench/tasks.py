@@ -134,7 +134,8 @@ def compare_turns(
     runs: int = 3,  # of each job
 ) -> pd.DataFrame:
     "Seconds for the same turns, grouped into short and into long conversations."
-    turns, sizes = list(islice(cycle(chain.from_iterable(chats["messages"])), total)), (2, 20, 200)
+    turns = list(islice(cycle(chain.from_iterable(chats["messages"])), total))
+    sizes = 2, 20, 200
     cases = [Dataset.from_dict({"messages": [turns[at : at + size] for at in range(0, total, size)]}) for size in sizes]
     jobs = [partial(_timed, partial(_ours, rows, Chat(), tokenizer, max_length=-1)) for rows in cases]
     seconds = [spread(result["seconds"], 2) for result in in_turns(jobs, runs)]

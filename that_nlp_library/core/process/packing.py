@@ -69,9 +69,11 @@ def _best_fit(lengths: NDArray[Any], room: int) -> list[list[int]]:
     free: list[tuple[int, int]] = []  # sorted: the room left, and the pack
     order = np.argsort(-lengths, kind="stable")
     for example, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        left, pack = free.pop(at) if (at := bisect_left(free, (length, 0))) < len(free) else (room, len(packs))
-        if pack == len(packs):
+        at = bisect_left(free, (length, 0))
+        if at == len(free):  # no pack has room
+            free.append((room, len(packs)))
             packs.append([])
+        left, pack = free.pop(at)
         packs[pack].append(example)
         insort(free, (left - length, pack))
     return sorted(map(sorted, packs))
@@ -89,12 +91,14 @@ def pack_whole(tables: Iterable[pa.Table], length: int) -> Iterator[pa.Table]:
         table.select([name for name in ("input_ids", "labels") if name in table.column_names]) for table in tables
     )
     for table in rechunk(needed, _PACKED_AT_ONCE):
-        ids, labels = Ragged.from_arrow(table["input_ids"]), Ragged.from_arrow(table.columns[-1])
+        ids = Ragged.from_arrow(table["input_ids"])
+        labels = Ragged.from_arrow(table["labels"]) if "labels" in table.column_names else ids
         if ids.lengths.max() > length:
             ids = _in_pieces(ids, length)
             labels = ids.with_values(labels.values)
         packs = Ragged.from_lists(_best_fit(ids.lengths, length))
-        ids, labels = ids.taken(packs.values), labels.taken(packs.values)
+        ids = ids.taken(packs.values)
+        labels = labels.taken(packs.values)
         positions = np.arange(len(ids.values)) - np.repeat(ids.offsets[:-1], ids.lengths)
         columns = ids.values, positions, np.where(positions == 0, IGNORED, labels.values)
         yield pa.table(

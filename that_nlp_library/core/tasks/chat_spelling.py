@@ -57,13 +57,14 @@ def _spelled_ids(backend: Any, token: str, newline: list[int]) -> list[int]:
 def _piece(backend: Any, text: str, start: int, end: int, newline: list[int]) -> list[tuple[int, int, int]]:
     "The id, start and end of each token of `text[start:end]`."
     encoding = backend.encode("\n" + text[start:end], add_special_tokens=False)
-    skipped, shift = len(newline), start - 1
+    skipped = len(newline)
+    shift = start - 1
     if start == 0 or encoding.ids[:skipped] != newline:
         encoding = backend.encode(text[start:end], add_special_tokens=False)
-        skipped, shift = 0, start
-    return [(token, a + shift, b + shift) for token, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)][
-        skipped:
-    ]
+        skipped = 0
+        shift = start
+    tokens = zip(encoding.ids[skipped:], encoding.offsets[skipped:], strict=True)
+    return [(token, low + shift, high + shift) for token, (low, high) in tokens]
 
 
 def _in_pieces(backend: Any, text: str) -> list[tuple[int, int, int]]:

@@ -18,7 +18,12 @@ from .chat_marks import TAG, shared_length
 from .messages import Conversation, Message
 
 # %% ../../../nbs/core/tasks/chat_template.ipynb #15dc4377
-_ASKED, _THOUGHT, _SAID, _NEXT, _ARGUMENT, _RESULT = "Qzxa", "Qzxb", "Qzxc", "Qzxd", "Qzxe", "Qzxf"
+_ASKED = "Qzxa"  # words that no template writes by itself
+_THOUGHT = "Qzxb"
+_SAID = "Qzxc"
+_NEXT = "Qzxd"
+_ARGUMENT = "Qzxe"
+_RESULT = "Qzxf"
 _QUESTION = {"role": "user", "content": _ASKED}
 _ANSWER = {"role": "assistant", "content": _SAID}
 _FOLLOW_UP = {"role": "user", "content": _NEXT}

@@ -147,8 +147,11 @@ def _as_json(parts: list[list[Message]], examples: list[Example]) -> pa.Array:
     return pa.ExtensionArray.from_storage(pa.json_(), pa.array(cells, pa.string()))
 
 # %% ../../../nbs/core/tasks/preference.ipynb #085f35b5
-EQUAL, EQUAL_IDS = "equal answers", "equal answers after truncation"
-PAIRS, LONGER_WINS, SHORTER_WINS = "pairs", "pairs in which the longer answer wins", "pairs in which the shorter wins"
+EQUAL = "equal answers"
+EQUAL_IDS = "equal answers after truncation"
+PAIRS = "pairs"
+LONGER_WINS = "pairs in which the longer answer wins"
+SHORTER_WINS = "pairs in which the shorter answer wins"
 
 
 def _whole_ids(

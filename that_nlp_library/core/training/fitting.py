@@ -98,7 +98,7 @@ class CheckOnDevice(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         self.controller.check_model(model)
 
-
+# %% ../../../nbs/core/training/fitting.ipynb #473a8e18
 class RefuseWithoutLoss(TrainerCallback):
     "Stops training on batches from which a transformers model computes no loss. Predicting is left alone."
 
