@@ -1,17 +1,16 @@
 """Ids equal the tokenizer's own, whichever engine made them."""
 
-import copy
 import csv
-import json
 import pickle
 import random
 import subprocess
 import sys
+from functools import cache
 from importlib.metadata import version
 
 import pyarrow as pa
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from transformers import (
     AutoTokenizer,
     ByT5Tokenizer,
@@ -22,11 +21,13 @@ from transformers import (
 )
 
 from that_nlp_library import TextDataController
+from that_nlp_library._bench.trained_tokenizers import trained_pieces
 from that_nlp_library.core.base.tally import Tally
 from that_nlp_library.core.base.user_functions import StepError
 from that_nlp_library.core.tokens import fast_path, loading
 from that_nlp_library.core.tokens.byte_pairs import BytePairEngine, SentencePieceEngine
 from that_nlp_library.core.tokens.encoder import TokenOptions, make_encoder
+from that_nlp_library.core.tokens.private_tokenizer import PrivateTokenizer, copy_tokenizer
 from that_nlp_library.core.tokens.word_cache import WordEngine
 
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
@@ -85,18 +86,29 @@ def hard_strings(count):
     return ["".join(piece() for _ in range(rng.randrange(12))) for _ in range(count)]
 
 
-def assert_equal_ids(tokenizer, columns, **options):
-    encoder = make_encoder(tokenizer, TokenOptions(**options), pair=len(columns) == 2)
+@pytest.fixture(scope="module")
+def private_of(load_tokenizer):
+    """One engine for each name. Building it and probing the characters is most of a test's time."""
+    return cache(lambda name: PrivateTokenizer(load_tokenizer(name)))
+
+
+def warm_encoder(tokenizer, private, pair=False, **options):
+    encoder = make_encoder(tokenizer, TokenOptions(**options), pair=pair)
+    encoder.private = private or encoder.private
     encoder.warm()
+    return encoder
+
+
+def assert_equal_ids(tokenizer, columns, private=None, **options):
+    encoder = warm_encoder(tokenizer, private, pair=len(columns) == 2, **options)
     arguments = {"truncation": True, **options} if options.get("max_length") != -1 else {"verbose": False}
     assert encoder(columns).to_pydict() == dict(tokenizer(*columns, **arguments))
     tokenizer.backend_tokenizer.no_truncation() if tokenizer.is_fast else None
     return encoder
 
 
-def assert_equal_offsets(tokenizer, texts):
-    encoder = make_encoder(tokenizer, TokenOptions(), pair=False)
-    encoder.warm()
+def assert_equal_offsets(tokenizer, texts, private=None):
+    encoder = warm_encoder(tokenizer, private)
     tokens = encoder.tokens(texts, offsets=True)
     expected = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     starts, ends = (rows.to_arrow(pa.int32()).to_pylist() for rows in (tokens.starts, tokens.ends))
@@ -110,12 +122,14 @@ def is_slow(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_hard_strings(name, load_tokenizer):
-    tokenizer, texts = copy.deepcopy(load_tokenizer(name)), hard_strings(3000)
-    assert assert_equal_ids(tokenizer, [texts], max_length=-1).engine or is_slow(name)
-    assert assert_equal_ids(tokenizer, [texts[:500], texts[500:1000]], max_length=20).engine or is_slow(name)
+def test_hard_strings(name, load_tokenizer, private_of):
+    tokenizer = copy_tokenizer(load_tokenizer(name))
+    private = private_of(name)
+    texts = hard_strings(3000)
+    assert assert_equal_ids(tokenizer, [texts], private, max_length=-1).engine or is_slow(name)
+    assert assert_equal_ids(tokenizer, [texts[:500], texts[500:1000]], private, max_length=20).engine or is_slow(name)
     tokenizer.truncation_side = "left"
-    assert assert_equal_ids(tokenizer, [texts[:1000]], max_length=6).engine or is_slow(name)
+    assert assert_equal_ids(tokenizer, [texts[:1000]], private, max_length=6).engine or is_slow(name)
 
     tokenizer.truncation_side = "right"
     tokenizer.add_tokens(["maxi", AddedToken("the", single_word=True), AddedToken("[NEW]", lstrip=True, rstrip=True)])
@@ -125,36 +139,37 @@ def test_hard_strings(name, load_tokenizer):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_real_texts(name, load_tokenizer, real_data):
+def test_real_texts(name, load_tokenizer, private_of, real_data):
     with (real_data / "Womens_Clothing_Reviews.csv").open(encoding="utf-8", newline="") as file:
         texts = [row["Review Text"] for row in csv.DictReader(file)][::5]
     texts += (real_data / "uit_vsfc/dev/sents.txt").read_text(encoding="utf-8").splitlines()
     texts += (real_data / "goemotions/dev.tsv").read_text(encoding="utf-8").splitlines()[:2000]
-    assert_equal_ids(load_tokenizer(name), [texts], max_length=100)
+    assert_equal_ids(load_tokenizer(name), [texts], private_of(name), max_length=100)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_stored_padding_and_only_second(side):
-    tokenizer = AutoTokenizer.from_pretrained(BERT, padding_side=side)
+def test_stored_padding_and_only_second(side, load_tokenizer):
+    tokenizer = copy_tokenizer(load_tokenizer(BERT))
+    tokenizer.padding_side = side
     columns = [["Short"] * 200, hard_strings(200)]
     assert_equal_ids(tokenizer, columns, max_length=16, padding="max_length", truncation="only_second")
 
 
-def test_unusual_tokenizers():
+def test_unusual_tokenizers(load_tokenizer):
     class Shouting(RobertaTokenizer):
         def _encode_plus(self, text, **options):
             return super()._encode_plus([one.replace("Dress", "DRESS") for one in text], **options)
 
-    rewriting = AutoTokenizer.from_pretrained(BERT)
+    rewriting = copy_tokenizer(load_tokenizer(BERT))
     rewriting.backend_tokenizer.normalizer = normalizers.Replace("to size", "small")
-    tokenizers = [AutoTokenizer.from_pretrained(ROBERTA, add_prefix_space=True), rewriting, ByT5Tokenizer()]
+    tokenizers = [load_tokenizer(ROBERTA, add_prefix_space=True), rewriting, ByT5Tokenizer()]
     tokenizers += [AutoTokenizer.from_pretrained(BERT, split_special_tokens=True), Shouting.from_pretrained(ROBERTA)]
     for tokenizer in tokenizers:
         assert_equal_ids(tokenizer, [hard_strings(400)], max_length=30)
 
 
-def test_the_tokenizer_is_left_as_it_was():
-    tokenizer = AutoTokenizer.from_pretrained(BERT)
+def test_the_tokenizer_is_left_as_it_was(load_tokenizer):
+    tokenizer = copy_tokenizer(load_tokenizer(BERT))
     tokenizer(["a", "b c"], padding="max_length", truncation=True, max_length=5)
     before = tokenizer.backend_tokenizer.to_str()
     encoder = make_encoder(tokenizer, TokenOptions(max_length=9), pair=False)
@@ -188,8 +203,9 @@ def mark_sequences(count):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_sequences_of_marks_joiners_and_spaces(name, load_tokenizer):
-    assert assert_equal_ids(load_tokenizer(name), [mark_sequences(6000)], max_length=-1).engine or is_slow(name)
+def test_sequences_of_marks_joiners_and_spaces(name, load_tokenizer, private_of):
+    encoder = assert_equal_ids(load_tokenizer(name), [mark_sequences(6000)], private_of(name), max_length=-1)
+    assert encoder.engine or is_slow(name)
 
 
 def shaped_like(family, load_tokenizer):
@@ -214,24 +230,26 @@ def test_modern_shapes(family, load_tokenizer):
 
 
 @pytest.mark.parametrize("name", [ROBERTA, MODERN, SMOL])
-def test_special_tokens_and_cut_pairs_stay_on_the_fast_path(name, load_tokenizer, monkeypatch):
+def test_special_tokens_and_cut_pairs_stay_on_the_fast_path(name, load_tokenizer, private_of, monkeypatch):
     tokenizer = load_tokenizer(name)
     rng, mark = random.Random(0), tokenizer.all_special_tokens[0]
     columns = [[f"a  {mark}" + " soft" * rng.randrange(30) for _ in range(400)] for _ in range(2)]
+    private_of(name).warm()  # the engine's own check needs by_backend
     monkeypatch.setattr(fast_path, "by_backend", None)
     for length in (20, 21):
-        assert_equal_ids(tokenizer, columns, max_length=length)
+        assert assert_equal_ids(tokenizer, columns, private_of(name), max_length=length).engine or is_slow(name)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_offsets_are_the_tokenizers_own(name, load_tokenizer):
-    encoder = assert_equal_offsets(load_tokenizer(name), hard_strings(1500))
+def test_offsets_are_the_tokenizers_own(name, load_tokenizer, private_of):
+    encoder = assert_equal_offsets(load_tokenizer(name), hard_strings(1500), private_of(name))
     assert bool(encoder.private._fast_with_offsets) == bool(encoder.engine)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_windows_equal_the_tokenizers_overflow(side):
-    tokenizer = AutoTokenizer.from_pretrained(BERT, truncation_side=side)
+def test_windows_equal_the_tokenizers_overflow(side, load_tokenizer):
+    tokenizer = copy_tokenizer(load_tokenizer(BERT))
+    tokenizer.truncation_side = side
     texts = [" ".join(map(str, range(size))) for size in range(40)]
     for columns, truncation in (([texts], True), ([["which one"] * 40, texts], "only_second")):
         options = {"max_length": 14, "stride": 3, "truncation": truncation}
@@ -291,8 +309,12 @@ def test_a_pickled_encoder_breaks_ties_as_its_tokenizer_does(load_tokenizer):
     assert encoder([texts]).to_pydict() == dict(tokenizer(texts))
 
 
-def test_a_text_never_changes_the_ids_of_its_neighbours():
-    tokenizer = AutoTokenizer.from_pretrained(ROBERTA, add_prefix_space=True)
+def test_offsets_with_an_added_space(load_tokenizer):
+    assert_equal_offsets(load_tokenizer(ROBERTA, add_prefix_space=True), hard_strings(300))
+
+
+def test_a_text_never_changes_the_ids_of_its_neighbours(load_tokenizer):
+    tokenizer = copy_tokenizer(load_tokenizer(ROBERTA, add_prefix_space=True))
     tokenizer.add_tokens([AddedToken("[NEW]", lstrip=True, rstrip=True)])
     edges = ["", "\0", "a\0\0b", "a  ", "  a", "[NEW]", "</", "s>", "it", "'s", "\n", "e", "\u0301"]
     texts = [text for first in edges for second in edges for text in (first, second)] * 2
@@ -302,22 +324,6 @@ def test_a_text_never_changes_the_ids_of_its_neighbours():
 
 
 LAYOUTS = ["gemma", "llama", "legacy llama", "llama without a prefix", "older file", "split at spaces"]
-
-
-def trained_pieces(texts, size):
-    """The vocabulary and merges of a BPE over characters with byte tokens. Some pieces hold a space in the middle."""
-    backend = Tokenizer(models.BPE())
-    backend.normalizer = normalizers.Replace(" ", "▁")
-    backend.pre_tokenizer = pre_tokenizers.Split(
-        Regex(r"▁of▁the|▁*\p{L}+|\d|▁*[^\p{L}\d▁]+(▁[^\p{L}\d▁]+)?"), "isolated"
-    )
-    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=specials, limit_alphabet=size // 15, show_progress=False
-    )
-    backend.train_from_iterator(texts, trainer)
-    model = json.loads(backend.to_str())["model"]
-    return model["vocab"], list(map(tuple, model["merges"]))
 
 
 def sentencepiece_style(layout, vocab, merges):
@@ -338,23 +344,37 @@ def sentencepiece_style(layout, vocab, merges):
 
 @pytest.fixture(scope="module")
 def small_pieces():
-    return trained_pieces(hard_strings(3000), 1000)
+    """As in Gemma, one piece has a space in the middle."""
+    vocab, merges = trained_pieces(hard_strings(3000), 1000)
+    return vocab | {"!▁-": len(vocab)}, [*merges, ("!", "▁-")]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sentencepiece_style_on_hard_strings(layout, small_pieces):
     tokenizer = sentencepiece_style(layout, *small_pieces)
-    texts = hard_strings(2000) + mark_sequences(500)
-    assert isinstance(assert_equal_ids(tokenizer, [texts], max_length=-1).engine, SentencePieceEngine)
-    assert assert_equal_offsets(tokenizer, texts).private._fast_with_offsets
-    assert_equal_ids(tokenizer, [texts[:300], texts[300:600]], max_length=20)
+    private = PrivateTokenizer(tokenizer)
+    texts = hard_strings(1500) + mark_sequences(300) + ["! -", "so! - so", "!  -"]
+    assert isinstance(assert_equal_ids(tokenizer, [texts], private, max_length=-1).engine, SentencePieceEngine)
+    assert assert_equal_offsets(tokenizer, texts, private).private._fast_with_offsets
+    assert_equal_ids(tokenizer, [texts[:300], texts[300:600]], private, max_length=20)
 
     tokenizer.add_tokens(["maxi", "true to size", AddedToken("Dress", single_word=True)])
     tokenizer.add_tokens(
         [AddedToken("[NEW]", lstrip=True, rstrip=True), AddedToken("[SEP]", rstrip=True, normalized=False)]
     )
-    assert assert_equal_ids(tokenizer, [texts], max_length=-1).engine
-    assert_equal_offsets(tokenizer, texts)
+    encoder = assert_equal_ids(tokenizer, [texts], max_length=-1)
+    assert encoder.engine
+    assert_equal_offsets(tokenizer, texts, encoder.private)
+
+
+@pytest.mark.parametrize("layout", ["gemma", "llama"])
+def test_sentencepiece_style_with_pieces_of_two_words(layout):
+    texts = hard_strings(500)
+    vocab, merges = trained_pieces(texts, 1000, pattern=r"▁*[^▁]+(▁[^▁]+)?")
+    assert any("▁" in piece.strip("▁") for piece in vocab)
+    tokenizer = sentencepiece_style(layout, vocab, merges)
+    encoder = assert_equal_ids(tokenizer, [texts], max_length=-1)
+    assert assert_equal_offsets(tokenizer, texts, encoder.private).private._fast_with_offsets
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -378,5 +398,6 @@ def test_sentencepiece_style_on_every_corpus(real_data):
     pieces = trained_pieces(texts[::2], 16_000)
     for layout in ("gemma", "llama", "older file"):
         tokenizer = sentencepiece_style(layout, *pieces)
-        assert assert_equal_ids(tokenizer, [texts], max_length=-1).engine
-        assert assert_equal_offsets(tokenizer, texts).private._fast_with_offsets
+        encoder = assert_equal_ids(tokenizer, [texts], max_length=-1)
+        assert encoder.engine
+        assert assert_equal_offsets(tokenizer, texts, encoder.private).private._fast_with_offsets

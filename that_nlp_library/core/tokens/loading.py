@@ -15,52 +15,63 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-# %% ../../../nbs/core/tokens/loading.ipynb #ee7b0b52
+# %% ../../../nbs/core/tokens/loading.ipynb #77262a7e
+def _read_config(name: str, file: str) -> dict[str, Any]:
+    "A JSON file of the model or folder `name`. Empty if there is none."
+    from transformers.utils import cached_file
+
+    for is_local in (True, False):  # a model keeps its family, so a cached answer will do
+        with suppress(OSError, ValueError, TypeError):
+            return json.loads(Path(cached_file(name, file, local_files_only=is_local)).read_text(encoding="utf-8"))
+    return {}
+
+# %% ../../../nbs/core/tokens/loading.ipynb #5147748c
 _GENERIC = "PreTrainedTokenizerFast"
 # A model type, and the classes that its files may declare. The first is the one to load.
-_FAMILIES: dict[str, tuple[str, str | None]] = dict.fromkeys(("bert", "distilbert", "electra"), ("BertTokenizer", None))
-_FAMILIES |= dict.fromkeys(("roberta", "bart"), ("RobertaTokenizer", None))
-_FAMILIES |= {
+_FAMILIES: dict[str, tuple[str, str | None]] = {
+    "bert": ("BertTokenizer", None),
+    "distilbert": ("BertTokenizer", None),
+    "electra": ("BertTokenizer", None),
+    "roberta": ("RobertaTokenizer", None),
+    "bart": ("RobertaTokenizer", None),
     "xlm-roberta": ("XLMRobertaTokenizer", None),
     "t5": ("T5Tokenizer", None),
     "gpt2": ("GPT2Tokenizer", None),
+    "modernbert": (_GENERIC, _GENERIC),
+    "llama": ("GPT2Tokenizer", "GPT2Tokenizer"),
 }
-_FAMILIES |= {"modernbert": (_GENERIC, _GENERIC), "llama": ("GPT2Tokenizer", "GPT2Tokenizer")}
 
 
 def _known_class(name: str) -> str | None:
-    from transformers.utils import cached_file
-
-    def read(file: str) -> dict[str, Any]:
-        for is_local in (True, False):  # a model keeps its family, so a cached answer will do
-            with suppress(OSError, ValueError, TypeError):
-                return json.loads(Path(cached_file(name, file, local_files_only=is_local)).read_text(encoding="utf-8"))
-        return {}
-
-    model, config = read("config.json"), read("tokenizer_config.json")
-    declared = config.get("tokenizer_class") or model.get("tokenizer_class")
-    declared = declared if declared in (None, _GENERIC) else declared.removesuffix("Fast")
+    "The name of the class that `AutoTokenizer` would pick, if it is certain."
+    model = _read_config(name, "config.json")
+    config = _read_config(name, "tokenizer_config.json")
     if "auto_map" in config:
         return None
+    declared = config.get("tokenizer_class") or model.get("tokenizer_class")
+    if declared not in (None, _GENERIC):
+        declared = declared.removesuffix("Fast")
     if not model and os.path.isdir(name):  # a tokenizer saved by itself
-        return declared if declared in {"TokenizersBackend", *(family[0] for family in _FAMILIES.values())} else None
+        known = {"TokenizersBackend", *(family[0] for family in _FAMILIES.values())}
+        return declared if declared in known else None
     family = _FAMILIES.get(model.get("model_type", ""), (None, None))
     return family[0] if declared in family else None
 
-
+# %% ../../../nbs/core/tokens/loading.ipynb #1a22f310
 def _class_of(name: str) -> Any:
     import transformers
 
     # Earlier releases choose other classes for some models, and import torch anyway.
-    is_shortcut = "torch" not in sys.modules and tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
-    return getattr(transformers, (is_shortcut and _known_class(name)) or "AutoTokenizer")
+    is_recent = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+    known = _known_class(name) if is_recent and "torch" not in sys.modules else None
+    return getattr(transformers, known or "AutoTokenizer")
 
 
 def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> Any:
     "What `AutoTokenizer.from_pretrained` gives."
     return _class_of(os.fspath(name)).from_pretrained(os.fspath(name), **options)
 
-
+# %% ../../../nbs/core/tokens/loading.ipynb #5dbe234e
 def load_tokenizer_while(name: str, meanwhile: Callable[[], Any], **options: Any) -> Any:
     "`load_tokenizer`, with `meanwhile` run during the wait for the Hub."
     if (kind := _class_of(name)).__name__ == "AutoTokenizer":  # it imports more, which two threads should not do

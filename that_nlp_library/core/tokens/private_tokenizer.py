@@ -24,18 +24,9 @@ from .engines import NoEngine, Tokens, is_byte_level
 from .fast_path import FastPath, any_of, by_backend
 from .word_cache import WordCache
 
-# %% ../../../nbs/core/tokens/private_tokenizer.ipynb #a9a691c8
-_LOCK = ProcessLock()
-
-
-def _calls_its_backend_plainly(tokenizer: Any) -> bool:
-    "False for a subclass that does work of its own, which no engine would know of."
-    methods = [getattr(tokenizer, name, None) for name in ("__call__", "_encode_plus", "_convert_encoding")]
-    return all(getattr(method, "__module__", "").startswith("transformers.tokenization_utils") for method in methods)
-
-
+# %% ../../../nbs/core/tokens/private_tokenizer.ipynb #8fd76383
 def backend_from_json(definition: str) -> Any:
-    "A backend from its JSON. The library's own parser rounds a Unigram's scores, which breaks ties another way."
+    "A tokenizer of the `tokenizers` library from its JSON, with exact scores."
     from tokenizers import Tokenizer, models
 
     backend = Tokenizer.from_str(definition)
@@ -46,21 +37,24 @@ def backend_from_json(definition: str) -> Any:
         )
     return backend
 
+# %% ../../../nbs/core/tokens/private_tokenizer.ipynb #18d16c49
+def _added_tokens(backend: Any) -> str:
+    return repr(sorted(backend.get_added_tokens_decoder().items()))
+
 
 def _copy_of(backend: Any) -> Any:
-    "It shares the model, which is large and which nobody changes."
-    twin, added = type(backend)(backend.model), backend.get_added_tokens_decoder()
+    "A copy of a backend that shares its model."
+    twin = type(backend)(backend.model)
     for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
         if (part := getattr(backend, name)) is not None:
             with suppress(Exception):  # a part written in Python cannot be copied, so it is shared
                 part = deepcopy(part)
             setattr(twin, name, part)
+    added = backend.get_added_tokens_decoder()
     twin.add_tokens([added[index] for index in sorted(added)])
-    return (
-        twin
-        if repr(sorted(twin.get_added_tokens_decoder().items())) == repr(sorted(added.items()))
-        else backend_from_json(backend.to_str())
-    )
+    if _added_tokens(twin) != _added_tokens(backend):  # adding them anew gave them other ids or rules
+        return backend_from_json(backend.to_str())
+    return twin
 
 
 def with_backend(tokenizer: Any, backend: Any) -> Any:
@@ -76,40 +70,79 @@ def copy_tokenizer(tokenizer: Any) -> Any:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return deepcopy(tokenizer) if backend is None else with_backend(tokenizer, _copy_of(backend))
 
-
+# %% ../../../nbs/core/tokens/private_tokenizer.ipynb #eba41c9b
 def _spells_spaces(tokenizer: Any) -> bool:
-    "Whether a word has other tokens after a space than at the start of a text, as with RoBERTa and Gemma."
+    "Whether a word has other tokens after a space than at the start of a text."
     once, twice = tokenizer.backend_tokenizer.encode_batch_fast(["a", "a a"], add_special_tokens=False)
     return is_byte_level(tokenizer) or twice.ids != 2 * once.ids
+
+
+def _as_in_running_text(words: pa.Array, tokenizer: Any) -> pa.Array:
+    "`words`, each after a space if that matters to `tokenizer`. Empty words and special tokens get none."
+    if not _spells_spaces(tokenizer):
+        return words
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    stays = pc.match_substring_regex(words, f"^($| |{any_of(special) or '$'})")
+    return pc.if_else(stays, words, pc.binary_join_element_wise(" ", words, ""))
+
+# %% ../../../nbs/core/tokens/private_tokenizer.ipynb #f95c7df1
+ENGINE_FAILED = "its fast engine failed to load"
+
+
+def _calls_its_backend_plainly(tokenizer: Any) -> bool:
+    "False without a backend, and for a subclass that does work of its own, which no engine would know of."
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return False
+    methods = [getattr(tokenizer, name, None) for name in ("__call__", "_encode_plus", "_convert_encoding")]
+    return all(getattr(method, "__module__", "").startswith("transformers.tokenization_utils") for method in methods)
+
+
+def _start_engine(tokenizer: Any) -> tuple[FastPath | None, str]:
+    "The fast path of `tokenizer` if it has one, and a note on what will tokenize."
+    try:
+        if not _calls_its_backend_plainly(tokenizer):
+            raise NoEngine("it does its work in Python")
+        engine = propose_engine(tokenizer)
+        return FastPath(tokenizer, engine), engine.name
+    except NoEngine as refusal:
+        reason = str(refusal)
+    except Exception as error:
+        first_line = "".join(str(error).strip().splitlines()[:1])
+        reason = f"{ENGINE_FAILED} ({type(error).__name__}: {first_line})"
+    return None, f"the tokenizer itself, which is slower, because {reason}"
+
+# %% ../../../nbs/core/tokens/private_tokenizer.ipynb #a9a691c8
+_LOCK = ProcessLock()
 
 
 class PrivateTokenizer:
     "A Hugging Face tokenizer as it was at one moment, with the fastest engine that gives its ids."
 
     CHARACTERS_WITHOUT_ENGINE = 100_000  # building an engine takes a fifth of a second
+    SMALLEST_BATCH = 500  # in characters
 
     def __init__(self, tokenizer: Any) -> None:
-        self.is_plain = hasattr(tokenizer, "backend_tokenizer") and _calls_its_backend_plainly(tokenizer)
+        self.is_plain = _calls_its_backend_plainly(tokenizer)
         self._own = copy_tokenizer(tokenizer)
         self._words: WordCache | None = None
-        self._characters, self.engine_note = 0, ""
+        self._characters = 0
+        self.engine_note = ""
         self.fast: FastPath | None = None
 
     def __getstate__(self) -> tuple[Any, str | None]:
-        "An engine is built where it runs."
+        "The tokenizer and the JSON of its backend. An engine is built where it runs."
         with self.own() as own:
             backend = getattr(own, "backend_tokenizer", None)
-            return (
-                (own, None)
-                if backend is None
-                else (with_backend(own, type(backend)(type(backend.model)())), backend.to_str())
-            )
+            if backend is None:
+                return own, None
+            empty_backend = type(backend)(type(backend.model)())
+            return with_backend(own, empty_backend), backend.to_str()
 
     def __setstate__(self, state: tuple[Any, str | None]) -> None:
         tokenizer, definition = state
-        PrivateTokenizer.__init__(
-            self, tokenizer if definition is None else with_backend(tokenizer, backend_from_json(definition))
-        )
+        if definition is not None:
+            tokenizer = with_backend(tokenizer, backend_from_json(definition))
+        PrivateTokenizer.__init__(self, tokenizer)
 
     @contextmanager
     def own(self) -> Iterator[Any]:
@@ -124,18 +157,8 @@ class PrivateTokenizer:
     def warm(self) -> None:
         "Choose and check the engine."
         with self.own() as tokenizer:
-            if self.engine_note:
-                return
-            try:
-                if not self.is_plain:
-                    raise NoEngine("it does its work in Python")
-                self.fast = FastPath(tokenizer, engine := propose_engine(tokenizer))
-                self.engine_note = engine.name
-            except NoEngine as reason:
-                self.engine_note = f"the tokenizer itself, which is slower, because {reason}"
-            except Exception as error:  # it only costs speed
-                cause = f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
-                self.engine_note = f"the tokenizer itself, which is slower, because {ENGINE_FAILED} ({cause})"
+            if not self.engine_note:
+                self.fast, self.engine_note = _start_engine(tokenizer)
 
     @cached_property
     def _fast_with_offsets(self) -> FastPath | None:
@@ -150,26 +173,21 @@ class PrivateTokenizer:
             if not self.is_plain:
                 rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
                 return Tokens(Ragged.from_lists(rows))
-            self._characters += (characters := sum(map(len, texts)))
+            characters = sum(map(len, texts))
+            self._characters += characters
             if self._characters > self.CHARACTERS_WITHOUT_ENGINE:
                 self.warm()
-            if self.fast and characters >= 500 and (fast := self._fast_with_offsets if offsets else self.fast):
-                return fast(texts)
+            if self.fast and characters >= self.SMALLEST_BATCH:
+                fast = self._fast_with_offsets if offsets else self.fast
+                if fast:
+                    return fast(texts)
             return by_backend(tokenizer.backend_tokenizer, texts, offsets)
 
     def word_ids(self, words: pa.Array) -> Ragged:
         "The ids of each word, as if it came after a space."
         distinct = words.dictionary_encode()
-        spelled = distinct.dictionary
         with self.own() as tokenizer:
             self._words = self._words or WordCache(tokenizer)
-            if _spells_spaces(tokenizer):
-                added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-                stays = pc.match_substring_regex(spelled, f"^($| |{any_of(added) or '$'})")
-                spelled = pc.if_else(stays, spelled, pc.binary_join_element_wise(" ", spelled, ""))
-            once = spelled.dictionary_encode()
+            once = _as_in_running_text(distinct.dictionary, tokenizer).dictionary_encode()
             ids = self._words.look_up(strings_of(once.dictionary)).ids
         return ids.taken(once.indices.to_numpy()[distinct.indices.to_numpy()])
-
-
-ENGINE_FAILED = "its fast engine failed to load"

@@ -16,7 +16,9 @@ from .splitters import ENGLISH_EDITS, basic_english
 # %% ../../../nbs/core/tokens/torchscript_splitter.ipynb #8c6d60c5
 @lru_cache(maxsize=1)
 def _unicode_tables() -> tuple[dict[str, str], dict[str, bool]]:
-    lower, is_cased = {}, {}
+    "The lower case of each character that has one, and whether each that matters to a final sigma is cased."
+    lower = {}
+    is_cased = {}
     # No other plane has cases, spaces or accents.
     for character in map(chr, chain(range(0x20000), range(0xE0000, 0xE1000))):
         if character.isspace() and character != " ":
@@ -37,8 +39,10 @@ class BasicEnglishNormalize(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.builtin_splitter = "basic_english"
-        self._edits, self._plain_ascii = ENGLISH_EDITS, "".join(map(chr, range(32, 127)))
-        self._lower, self._is_cased = {}, {}
+        self._edits = ENGLISH_EDITS
+        self._plain_ascii = "".join(map(chr, range(32, 127)))
+        self._lower = {}
+        self._is_cased = {}
 
     def __prepare_scriptable__(self) -> "BasicEnglishNormalize":
         self._lower, self._is_cased = _unicode_tables()

@@ -30,7 +30,7 @@ class Cut:
         firsts = values.offsets[:-1] if self.rows is None else values.offsets[self.rows]
         return side_by_side([values.spans(firsts + starts, lengths) for starts, lengths in stretches])
 
-
+# %% ../../../nbs/core/tokens/truncation.ipynb #3374cbad
 def truncated(lengths: list[NDArray[Any]], rooms: list[Any], side: str) -> Cut:
     "Each text cut to its room. `side` is left, right or middle."
 
@@ -38,8 +38,10 @@ def truncated(lengths: list[NDArray[Any]], rooms: list[Any], side: str) -> Cut:
         if (length <= room).all():
             return None
         kept = np.minimum(length, room)
-        head = {"right": kept, "left": 0 * kept, "middle": -(-kept // 4)}[side]
-        return [(0 * kept, head), (length - (kept - head), kept - head)]
+        zeros = np.zeros_like(kept)
+        head = {"right": kept, "left": zeros, "middle": (kept + 3) // 4}[side]
+        tail = kept - head
+        return [(zeros, head), (length - tail, tail)]
 
     return Cut(list(map(stretches, lengths, rooms)))
 
@@ -54,14 +56,27 @@ def shared_room(first: NDArray[Any], second: NDArray[Any], room: int, strategy: 
 # %% ../../../nbs/core/tokens/truncation.ipynb #2e966687
 def windows(lengths: list[NDArray[Any]], which: int, room: Any, stride: int, side: str) -> Cut:
     "Text number `which` in windows of at most `room`, each beside the whole of any other text."
-    length, room = lengths[which], np.broadcast_to(room, lengths[which].shape)
+    length = lengths[which]
+    room = np.broadcast_to(room, length.shape)
     step = np.maximum(room - stride, 1)
     counts = np.where(length <= room, 1, np.where(room > stride, 1 - (room - length) // step, 0))
     rows = np.repeat(np.arange(len(length)), counts)
     starts = (np.arange(len(rows)) - offsets_of(counts)[rows]) * step[rows]
     sizes = np.minimum(length[rows] - starts, room[rows])
-    starts = length[rows] - starts - sizes if side == "left" else starts
+    if side == "left":
+        starts = length[rows] - starts - sizes
     return Cut([[(starts, sizes)] if text == which else None for text in range(len(lengths))], rows)
+
+# %% ../../../nbs/core/tokens/truncation.ipynb #8a661fd2
+def _text_of_each_token(ids: list[int], texts: list[list[int]]) -> list[int | None]:
+    "For each of `ids`, the number of the text that it belongs to, or None for a special token."
+    sides: list[int | None] = [None] * len(ids)
+    at = 0
+    for side, text in enumerate(texts):
+        at = next((start for start in range(at, len(ids)) if ids[start : start + len(text)] == text), at)
+        sides[at : at + len(text)] = [side] * len(text)
+        at += len(text)
+    return sides
 
 # %% ../../../nbs/core/tokens/truncation.ipynb #e13b884c
 @dataclass(frozen=True)
@@ -75,21 +90,20 @@ class Template:
         "That of a Hugging Face tokenizer, for one text, a pair or a target."
         texts = {"text_target": ["a"]} if target else {"text": ["a"], "text_pair": ["b"] if pair else None}
         seen = {name: rows[0] for name, rows in tokenizer(**texts, return_token_type_ids=True).items()}
-        # Not every tokenizer's own mask of special tokens is right, so the texts are looked for.
-        ids, sides, at = seen["input_ids"], list[int | None]([None] * len(seen["input_ids"])), 0
-        bare = {"text_target" if target else "text": ["a", "b"][: 1 + pair]}
-        for side, text in enumerate(tokenizer(**bare, add_special_tokens=False)["input_ids"]):
-            at = next((start for start in range(at, len(ids)) if ids[start : start + len(text)] == text), at)
-            sides[at : at + len(text)], at = [side] * len(text), at + len(text)
-        runs = groupby(
-            zip(sides, seen.get("token_type_ids", [0] * len(ids)), ids, strict=False), lambda token: token[:2]
-        )
-        return cls(tuple((side, kind, [token[2] for token in run if side is None]) for (side, kind), run in runs))
+        bare = {"text_target" if target else "text": ["a", "b"] if pair else ["a"]}
+        ids = seen["input_ids"]
+        sides = _text_of_each_token(ids, tokenizer(**bare, add_special_tokens=False)["input_ids"])
+        tokens = zip(sides, seen.get("token_type_ids", [0] * len(ids)), ids, strict=False)
+        parts = []
+        for (side, type_id), run in groupby(tokens, lambda token: token[:2]):
+            special_ids = [token_id for _, _, token_id in run] if side is None else []
+            parts.append((side, type_id, special_ids))
+        return cls(tuple(parts))
 
     @classmethod
     def bare(cls, pair: bool) -> Self:
         "Texts that follow each other, without special tokens."
-        return cls(tuple((side, side, []) for side in range(1 + pair)))
+        return cls(((0, 0, []), (1, 1, [])) if pair else ((0, 0, []),))
 
     @property
     def special_ids(self) -> list[int]:

@@ -20,6 +20,18 @@ from ..base.errors import InputError, InputTypeError
 from ..base.user_functions import RowFailure
 from .splitters import as_splitter, find_in_arrow, split_batch
 
+# %% ../../../nbs/core/tokens/word_tokenizer.ipynb #2eea6963
+def _checked_id(name: str, index: int | None, size: int) -> int | None:
+    if index is not None and not 0 <= index < size:
+        raise InputError(f"The {name} is {index}, but a model needs one of the ids 0 to {size - 1}.")
+    return index
+
+
+def _checked_side(name: str, side: str) -> str:
+    if side not in ("left", "right"):
+        raise InputError(f"{name} must be 'left' or 'right', not {side!r}.")
+    return side
+
 # %% ../../../nbs/core/tokens/word_tokenizer.ipynb #3c4f96ab
 class WordTokenizer:
     "Splits texts into words and looks up their ids."
@@ -33,19 +45,13 @@ class WordTokenizer:
         padding_side: str = "right",  # or "left"
         truncation_side: str = "right",  # or "left"
     ) -> None:
-        self._tokens, self._splitter = tuple(tokens), as_splitter(splitter)
+        self._tokens = tuple(tokens)
+        self._splitter = as_splitter(splitter)
         self._ids = {token: index for index, token in enumerate(self._tokens)}
-        for name, index in {
-            "id of unknown tokens (the default index)": unk_token_id,
-            "padding id": pad_token_id,
-        }.items():
-            if index is not None and not 0 <= index < len(self):
-                raise InputError(f"The {name} is {index}, but a model needs one of the ids 0 to {len(self) - 1}.")
-        for name, side in {"padding_side": padding_side, "truncation_side": truncation_side}.items():
-            if side not in ("left", "right"):
-                raise InputError(f"{name} must be 'left' or 'right', not {side!r}.")
-        self.unk_token_id, self.pad_token_id = unk_token_id, pad_token_id
-        self.padding_side, self.truncation_side = padding_side, truncation_side
+        self.unk_token_id = _checked_id("id of unknown tokens (the default index)", unk_token_id, len(self))
+        self.pad_token_id = _checked_id("padding id", pad_token_id, len(self))
+        self.padding_side = _checked_side("padding_side", padding_side)
+        self.truncation_side = _checked_side("truncation_side", truncation_side)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -57,7 +63,7 @@ class WordTokenizer:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        "Use must not change the fingerprint, on which the cache rests."
+        "The state without the Arrow copy of the tokens, so that using a tokenizer does not change its fingerprint."
         return {name: value for name, value in vars(self).items() if name != "_arrow_tokens"}
 
     @cached_property
@@ -82,9 +88,8 @@ class WordTokenizer:
                 if (ids >= 0).all():
                     return ids, offsets
         words = split_batch(texts, self._splitter)
-        ids = np.fromiter(map(self._ids.get, words.distinct, repeat(unknown)), np.int32, len(words.distinct))[
-            words.codes
-        ]
+        distinct_ids = np.fromiter(map(self._ids.get, words.distinct, repeat(unknown)), np.int32, len(words.distinct))
+        ids = distinct_ids[words.codes]
         if self.unk_token_id is None and (ids < 0).any():
             first = int(ids.argmin())
             row = int(np.searchsorted(words.offsets, first, side="right")) - 1
