@@ -310,7 +310,8 @@ def test_a_pickled_encoder_breaks_ties_as_its_tokenizer_does(load_tokenizer):
 
 
 def test_offsets_with_an_added_space(load_tokenizer):
-    assert_equal_offsets(load_tokenizer(ROBERTA, add_prefix_space=True), hard_strings(300))
+    texts = [*hard_strings(500), "</s>so soft", "<mask>so <mask> soft"]
+    assert assert_equal_offsets(load_tokenizer(ROBERTA, add_prefix_space=True), texts).private._fast_with_offsets
 
 
 def test_a_text_never_changes_the_ids_of_its_neighbours(load_tokenizer):
@@ -346,14 +347,14 @@ def sentencepiece_style(layout, vocab, merges):
 def small_pieces():
     """As in Gemma, one piece has a space in the middle."""
     vocab, merges = trained_pieces(hard_strings(3000), 1000)
-    return vocab | {"!▁-": len(vocab)}, [*merges, ("!", "▁-")]
+    return vocab | {"!▁the": len(vocab)}, [*merges, ("!", "▁the")]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sentencepiece_style_on_hard_strings(layout, small_pieces):
     tokenizer = sentencepiece_style(layout, *small_pieces)
     private = PrivateTokenizer(tokenizer)
-    texts = hard_strings(1500) + mark_sequences(300) + ["! -", "so! - so", "!  -"]
+    texts = hard_strings(1500) + mark_sequences(300) + ["! the", "so! the so", "!  the"]
     assert isinstance(assert_equal_ids(tokenizer, [texts], private, max_length=-1).engine, SentencePieceEngine)
     assert assert_equal_offsets(tokenizer, texts, private).private._fast_with_offsets
     assert_equal_ids(tokenizer, [texts[:300], texts[300:600]], private, max_length=20)

@@ -121,6 +121,7 @@ class BytePairEngine(Gigatoken):
         self.forms = [step["type"] for step in steps_of(backend.normalizer)]
         self.adds_space = any(step.get("add_prefix_space") for step in steps_of(backend.pre_tokenizer))
         self.post_processor = backend.post_processor
+        self.added_ids = list(backend.get_added_tokens_decoder())
         self.end_id = 1 + max(backend.get_vocab().values())
         super().__init__(_with_made_up_tokens(backend, self.end_id))
 
@@ -145,6 +146,8 @@ class BytePairEngine(Gigatoken):
         if self.adds_space:
             gets_space = np.array([text[:1] not in ("", " ") for text in texts], bool) & (ids.lengths > 0)
         tokens, unexplained = self._lengths.locate(texts, ids, ids.offsets[:-1][gets_space])
+        if self.adds_space:  # it adds one after an added token too, so wrong lengths could add up
+            unexplained[ids.rows_of(np.flatnonzero(np.isin(ids.values, self.added_ids)))] = True
         for step in steps_of(self.post_processor):
             if step.get("trim_offsets"):
                 self._trimmer.trim(tokens, step["add_prefix_space"])
