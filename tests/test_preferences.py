@@ -78,7 +78,8 @@ def test_equal_pairs_are_dropped_and_the_longer_wins_are_counted(prepared):
     assert tdc.main_ddict["train"]["prompt"] == ["c", "d", "e"]
     assert tdc.dropped == {"equal answers": 1, "equal answers after truncation": 1}
     assert "Pairs in which the longer answer wins: 2 (66.7% in train)." in tdc.report().findings
-    assert len(tdc.prepare_test_dataset(rows)) == 5
+    with pytest.warns(UserWarning, match="cut in part: 1"):
+        assert len(tdc.prepare_test_dataset(rows)) == 5
 
 
 def test_a_pair_is_too_long_if_the_prompt_with_either_side_is(prepared):
@@ -149,7 +150,6 @@ def test_overlapping_windows_train_each_token_once(name, prepared):
     assert tdc.tokenizer.decode(trained) == "".join(TEXTS["text"][:2])
 
 
-@pytest.mark.xfail(reason="group_by_length looks for input_ids")
 def test_pairs_are_grouped_by_their_length(prepared):
     sizes = [1 + 7 * n % 16 for n in range(16)]
     rows = {"prompt": ["Warm?"] * 16, "chosen": [" yes" * size for size in sizes], "rejected": [" no"] * 16}
