@@ -94,7 +94,8 @@ def _for_dpo(plan: Plan, features: Features, rows: Mapping[str, list[Any]]) -> d
 def _converted(plan: Plan, trainer: str, split: Any) -> Dataset | IterableDataset:
     convert: Callable[[Any], Any]
     if trainer == "dpo":
-        is_plain = isinstance(next(iter(split), {}).get(plan.task.reads.inputs[0]), str)
+        first: Mapping[str, Any] = next(iter(split), {})
+        is_plain = isinstance(first.get(plan.task.reads.inputs[0]), str)
         features = _TEXTS if is_plain else _CHATS
         convert = partial(_for_dpo, plan, features)
     else:

@@ -6,7 +6,7 @@
 __all__ = ['token_keys', 'Masker']
 
 # %% ../../../nbs/core/tasks/masking.ipynb #131ae9bd
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -26,7 +26,8 @@ def token_keys(ids: Ragged, occasion: Occasion) -> Keys:
     return derive(np.repeat(rows, ids.lengths), places)
 
 # %% ../../../nbs/core/tasks/masking.ipynb #d70013e2
-class Masker(NamedTuple):
+@dataclass(frozen=True)
+class Masker:
     "Masks the sequences of a batch, and adds their labels."
 
     share: float

@@ -110,7 +110,7 @@ class _PairColumns(Writing):
 
     def from_raws(self, content: Any) -> dict[str, list[Any]]:
         columns = dict(content) if isinstance(content, Mapping) else {self._prompt_name: content}
-        first = next((columns[name] for name in (self._prompt_name, *LAYOUTS, self.chosen) if name in columns), [])
+        first: Any = next((columns[name] for name in (self._prompt_name, *LAYOUTS, self.chosen) if name in columns), [])
         if isinstance(first, str) or is_messages(first):
             columns = {name: [value] for name, value in columns.items()}
             first = [first]
@@ -162,9 +162,10 @@ def _whole_ids(
     plain = np.array([example.is_plain for example in examples], bool)
     spells = np.zeros(len(pairs), bool)
     wholes: list[Ragged] = []
-    for sides in ([[]] * len(pairs), [pair.chosen for pair in pairs], [pair.rejected for pair in pairs]):
+    nothing: list[list[Message]] = [[]] * len(pairs)
+    for sides in (nothing, [pair.chosen for pair in pairs], [pair.rejected for pair in pairs]):
         shown = [
-            Example(pair.prompt + side, *example[1:5])  # type: ignore[arg-type]
+            Example(pair.prompt + side, *example[1:5])
             for example, pair, side in zip(examples, pairs, sides, strict=True)
         ]
         prompting = [not side for side in sides]
