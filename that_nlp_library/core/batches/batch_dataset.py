@@ -23,7 +23,7 @@ from ..base.errors import InputTypeError
 from ..base.workers import this_worker
 from .collate import Collator
 from .feeds import Feed, Order
-from .filling import Rule
+from .filling import BatchRule
 from .loader_state import END, InWindow, Place
 from .ordering import Deal
 
@@ -43,7 +43,7 @@ def _from_numbers(numbers: list[int]) -> tuple[Place, bool]:
 class Batches(IterableDataset[Any]):
     "One rank's batches. Each comes with a note on its step: here, the rows that it has on all ranks together."
 
-    rule: Rule | None = None  # if their sizes vary
+    rule: BatchRule | None = None  # if their sizes vary
     window: InWindow | None = None  # of the last start that had one; it reaches only workers that are started later
 
     def __init__(self, feed: Feed, deal: Deal, shuffle: bool, collator: Collator, collate_fn: Any) -> None:

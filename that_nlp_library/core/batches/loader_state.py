@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..base.bookmark import START, Bookmark
 from ..base.errors import InputError
 from .feeds import Feed, Order
-from .filling import Rule
+from .filling import BatchRule
 from ..process.text_stage import TextStage
 from ..storage.identity import identity, identity_of_format_1
 from ..storage.older_defaults import older_plans
@@ -31,7 +31,7 @@ class InWindow(NamedTuple):
     steps: int = 0  # of the whole epoch
     start: int = 0  # the window's place in the order
     check: int = 0  # a hash of its rows' lengths
-    taken: tuple[tuple[Rule, int], ...] = ()  # how many of its rows were handed out under each rule
+    taken: tuple[tuple[BatchRule, int], ...] = ()  # how many of its rows were handed out under each rule
 
     @property
     def seen(self) -> int:
@@ -68,7 +68,7 @@ def _window_as_json(window: InWindow) -> dict[str, Any]:
 
 
 def _window_from_json(stored: Mapping[str, Any]) -> InWindow:
-    taken = tuple((Rule(*(one[name] for name in Rule._fields)), one["rows"]) for one in stored["taken"])
+    taken = tuple((BatchRule(*(one[name] for name in BatchRule._fields)), one["rows"]) for one in stored["taken"])
     return InWindow(stored["steps"], stored["start"], stored["check"], taken)
 
 
@@ -90,7 +90,7 @@ def _place_of(state: Any) -> Place:
 class LoaderStates:
     "Writes and reads the states of a loader on `feed`."
 
-    def __init__(self, feed: Feed, shuffle: bool, group_by_length: bool, rule: Rule | None = None) -> None:
+    def __init__(self, feed: Feed, shuffle: bool, group_by_length: bool, rule: BatchRule | None = None) -> None:
         self.feed = feed
         self.rule = rule
         self.shuffle = shuffle

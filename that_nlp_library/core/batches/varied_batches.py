@@ -23,12 +23,12 @@ from ..base.errors import InputError, InputTypeError
 from ..base.tables import exact_cuts, rechunk
 from ..base.workers import this_worker
 from .batch_dataset import Batches
+from .batch_windows import Window, WindowBatch, batches_after, in_steps
 from .collate import Collator
 from .feeds import Feed, Order
-from .filling import Rule, shapes_of, shared_texts, tokens_in
+from .filling import BatchRule, shapes_of, shared_texts, tokens_in
 from .loader_state import END, InWindow, Place
 from .ordering import WINDOW_BYTES, Deal, window_rows
-from .windows import Window, WindowBatch, batches_after, in_steps
 from ..plan.plan import Plan
 from ..tasks.finished import IGNORED
 
@@ -36,7 +36,7 @@ from ..tasks.finished import IGNORED
 _DEFAULT_BATCH_SIZE = 32
 
 
-def rule_for(deal: Deal, multiple: int, max_tokens: int | None, distinct: bool, by_length: bool) -> Rule | None:
+def rule_for(deal: Deal, multiple: int, max_tokens: int | None, distinct: bool, by_length: bool) -> BatchRule | None:
     "The rule that the arguments of `dataloader` ask for, or None if every batch takes the next rows."
     if max_tokens is None and not distinct:
         return None
@@ -46,10 +46,10 @@ def rule_for(deal: Deal, multiple: int, max_tokens: int | None, distinct: bool, 
             "drop_last",
         )
     if max_tokens is None:
-        return Rule(deal.batch_size, distinct=True, by_length=bool(by_length))
+        return BatchRule(deal.batch_size, distinct=True, by_length=bool(by_length))
     if deal.batch_size != _DEFAULT_BATCH_SIZE:
         raise InputError("max_tokens stands in place of batch_size. Pass one of them.", "max_tokens", "batch_size")
-    return Rule(0, positive("max_tokens", max_tokens), multiple, bool(distinct), by_length=True)
+    return BatchRule(0, positive("max_tokens", max_tokens), multiple, bool(distinct), by_length=True)
 
 # %% ../../../nbs/core/batches/varied_batches.ipynb #d1b35340
 def _ids_of(plan: Plan, table: pa.Table) -> pa.Table:
@@ -70,7 +70,7 @@ def _shapes(plan: Plan, table: pa.Table) -> NDArray[Any]:
     return shapes_of(sequences)
 
 
-def _check_lengths(plan: Plan, rule: Rule, table: pa.Table, shapes: NDArray[Any]) -> None:
+def _check_lengths(plan: Plan, rule: BatchRule, table: pa.Table, shapes: NDArray[Any]) -> None:
     tokens = tokens_in(rule.padded(shapes))
     row = int(tokens.argmax())
     if rule.max_tokens and tokens[row] > rule.max_tokens:
@@ -100,7 +100,7 @@ def _finished(feed: Feed, place: Place, with_strings: bool) -> Generator[pa.Tabl
             yield table
 
 
-def _windows(feed: Feed, collator: Collator, rule: Rule, place: Place) -> Generator[Window, None, None]:
+def _windows(feed: Feed, collator: Collator, rule: BatchRule, place: Place) -> Generator[Window, None, None]:
     "The windows from the one that `place` is in."
     if place.seen >= END:
         return
@@ -131,11 +131,13 @@ def _loss_terms(batch: Any, shifts: bool) -> int:
 
 # %% ../../../nbs/core/batches/varied_batches.ipynb #70bfae0f
 class VariedBatches(Batches):
-    "One rank's batches under a `Rule`."
+    "One rank's batches under a `BatchRule`."
 
-    def __init__(self, feed: Feed, deal: Deal, shuffle: bool, collator: Collator, collate_fn: Any, rule: Rule) -> None:
+    def __init__(
+        self, feed: Feed, deal: Deal, shuffle: bool, collator: Collator, collate_fn: Any, rule: BatchRule
+    ) -> None:
         super().__init__(feed, deal, shuffle, collator, collate_fn)
-        self.rule: Rule = rule
+        self.rule: BatchRule = rule
         feed.finishes_all = True
         self._counts: dict[tuple[Order, int, InWindow | None], int] = {}
 
