@@ -4406,6 +4406,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'that_nlp_library/core/tasks/chat_cells.py')},
             'that_nlp_library.core.tasks.chat_copying': { 'that_nlp_library.core.tasks.chat_copying.ContentIsRead': ( 'core/tasks/chat_copying.html#contentisread',
                                                                                                                       'that_nlp_library/core/tasks/chat_copying.py'),
+                                                          'that_nlp_library.core.tasks.chat_copying._cannot_be_guarded': ( 'core/tasks/chat_copying.html#_cannot_be_guarded',
+                                                                                                                           'that_nlp_library/core/tasks/chat_copying.py'),
                                                           'that_nlp_library.core.tasks.chat_copying._container': ( 'core/tasks/chat_copying.html#_container',
                                                                                                                    'that_nlp_library/core/tasks/chat_copying.py'),
                                                           'that_nlp_library.core.tasks.chat_copying._guard_of': ( 'core/tasks/chat_copying.html#_guard_of',

@@ -76,6 +76,15 @@ _UNGUARDED = nodes.FilterBlock, nodes.EvalContextModifier  # they act on text th
 _CHANGING = {"strftime_now", "random", "lipsum"}
 
 
+def _cannot_be_guarded(node: Any) -> bool:
+    match node:
+        case nodes.Call(node=nodes.Name(name=name)) | nodes.Filter(name=name):
+            return name in _CHANGING
+        case nodes.AssignBlock():
+            return node.filter is not None
+    return isinstance(node, _UNGUARDED)
+
+
 def _wrapped(operand: Any, guard: Callable[[Any], Any]) -> Any:
     if isinstance(operand, list):
         return [_wrapped(item, guard) for item in operand]
@@ -91,8 +100,7 @@ def guarded(source: str, environment: Environment) -> Template:
     tree = environment.parse(source)
     macros = {"namespace", *(macro.name for macro in tree.find_all(nodes.Macro))}
     for node in list(tree.find_all(nodes.Node)):
-        filters_a_block = isinstance(node, nodes.AssignBlock) and node.filter
-        if isinstance(node, _UNGUARDED) or filters_a_block or getattr(node, "name", None) in _CHANGING:
+        if _cannot_be_guarded(node):
             raise ContentIsRead
         for field, operand in list(node.iter_fields()):
             if guard := _guard_of(node, field, macros):
