@@ -38,8 +38,10 @@ class Tokens:
 
     def replaced(self, rows: NDArray[Any], others: "Tokens") -> "Tokens":
         "With the rows of `others` in place of `rows`."
-        parts = zip(vars(self).values(), vars(others).values(), strict=True)
-        return Tokens(*(None if ours is None else ours.replaced(rows, theirs) for ours, theirs in parts))
+        theirs = vars(others)
+        return Tokens(
+            **{name: ours.replaced(rows, theirs[name]) for name, ours in vars(self).items() if ours is not None}
+        )
 
 # %% ../../../nbs/core/tokens/engines.ipynb #f659b69a
 class Engine(Protocol):
