@@ -62,6 +62,7 @@ website:
           - api/filters.ipynb
           - api/loader.ipynb
           - api/training.ipynb
+          - api/scores.ipynb
           - api/text_transformation.ipynb
           - api/text_augmentation.ipynb
           - api/files.ipynb

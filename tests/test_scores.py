@@ -17,10 +17,13 @@ from tiny_training import TASKS, TEMPLATE, arguments, columns, declared, new_mod
 
 from that_nlp_library import TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
-from that_nlp_library.tasks import Answers, Chat, LanguageModel, Preference, Spans, TokenTags
+from that_nlp_library.tasks import Answers, Chat, CustomTask, LanguageModel, Preference, Spans, TokenTags
 from that_nlp_library.training import TextTrainer, model_for
 
-pytestmark = pytest.mark.usefixtures("needs_text_trainer")
+pytestmark = [
+    pytest.mark.usefixtures("needs_text_trainer"),
+    pytest.mark.filterwarnings("ignore:Labels that are none of the classes"),
+]
 VALIDATION = {name: values[14:] for name, values in columns(21).items()}
 
 
@@ -236,6 +239,33 @@ def test_preferences_are_judged_by_a_reward_or_a_likelihood(tiny):
         ]
         assert (tdc.predict(model, data)["prediction"] == "chosen").tolist() == wins
         assert tdc.evaluate(model, data).metrics["accuracy"] == pytest.approx(np.mean(wins))
+
+
+class Choosing(CustomTask):
+    inputs = "text", "reply"
+    targets = "right"
+    model = "AutoModelForMultipleChoice"
+    measure = "classes"
+
+    def encode(self, rows, tokenizer):
+        choices = [tokenizer(list(pair))["input_ids"] for pair in zip(rows["text"], rows["reply"], strict=True)]
+        masks = [[[1] * len(ids) for ids in pair] for pair in choices]
+        return {"input_ids": choices, "attention_mask": masks, "labels": rows["right"]}
+
+    def decode(self, logits, rows):
+        return logits.argmax(1)
+
+
+def test_a_task_of_ones_own_is_scored_by_the_measure_that_it_names(tiny, tmp_path):
+    data = VALIDATION | {"right": [0, 1, 1, 0, 1, 1, 1]}
+    tdc = ready(tiny, {"train": columns() | {"right": [0, 1] * 7}, "validation": data}, task=Choosing())
+    model = model_for(tdc, tiny / "bert")
+    guesses = model(**next(iter(tdc.dataloader("validation", 7)))).logits.argmax(1).tolist()
+    assert tdc.predict(model, VALIDATION, batch_size=2)["prediction"].tolist() == guesses
+    logged = TextTrainer(model, arguments(tmp_path), controller=tdc).evaluate()
+    assert (
+        tdc.evaluate(model).metrics["accuracy"] == logged["eval_accuracy"] == sk.accuracy_score(data["right"], guesses)
+    )
 
 
 def test_rows_are_traced_to_their_files_and_joined_to_any_column(tiny, tmp_path):

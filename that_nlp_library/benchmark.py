@@ -6,7 +6,8 @@
 __all__ = ['compare_tasks', 'compare_full', 'compare_memory', 'compare_sizes', 'compare_resume', 'sweep', 'compare_scenarios',
            'compare_grouping', 'describe_machine', 'Corpus', 'compare_augmenters', 'compare_lookups', 'compare_vocab',
            'compare_everyday', 'compare_rivals', 'compare_rules', 'compare_near_copies', 'compare_loaders',
-           'compare_other_tasks', 'compare_turns', 'compare_packing', 'compare_budget', 'compare_budget_accuracy']
+           'compare_other_tasks', 'compare_turns', 'compare_packing', 'compare_budget', 'compare_budget_accuracy',
+           'compare_predict', 'compare_one_row', 'find_flipped_labels']
 
 # %% ../nbs/api/benchmark.ipynb #b26f29de
 import platform
@@ -38,6 +39,7 @@ from that_nlp_library._bench.everyday import (
     compare_rules,
 )
 from ._bench.measure import OWN, PEAK, Job, in_turns, measure, ratios
+from ._bench.scoring import compare_one_row, compare_predict, find_flipped_labels
 from ._bench.tasks import compare_other_tasks, compare_packing, compare_turns
 from ._bench.vocab import compare_lookups, compare_vocab
 from .core.base.workers import usable_cores
@@ -62,6 +64,9 @@ _all_ = [
     "compare_packing",
     "compare_budget",
     "compare_budget_accuracy",
+    "compare_predict",
+    "compare_one_row",
+    "find_flipped_labels",
 ]
 
 # %% ../nbs/api/benchmark.ipynb #98b87b14

@@ -39,16 +39,21 @@ class Ragged:
     @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> Self:
         array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        if len(array) == 1:
+            values = array.flatten().to_numpy(zero_copy_only=False)
+            return cls(values, np.array([0, len(values)]))
         lengths = array.value_lengths().fill_null(0).to_numpy()
         return cls(array.flatten().to_numpy(zero_copy_only=False), offsets_of(lengths))
 
     @classmethod
     def repeated(cls, row: Sequence[int], times: int) -> Self:
         "The same `row`, `times` times."
-        return cls(np.tile(np.array(row, np.int32), times), np.arange(times + 1) * len(row))
+        values = np.array(row, np.int32)
+        return cls(values if times == 1 else np.tile(values, times), np.arange(times + 1) * len(row))
 
     def to_arrow(self, kind: pa.DataType) -> pa.ListArray:
-        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values, kind))
+        offsets = self.offsets.astype(np.int32) if len(self.values) < 2**31 else self.offsets  # Arrow's cast is slow
+        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(self.values, kind))
 
     def to_bytes(self) -> pa.LargeBinaryArray:
         "Each row as one string of bytes. Arrow moves those whole, but lists one value at a time."
@@ -126,6 +131,9 @@ def side_by_side(parts: Sequence[Ragged]) -> Ragged:
     parts = [part for part in parts if len(part.values)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
+    if len(parts[0].offsets) == 2:  # one row, as a server has: Arrow's fixed costs would be all the work
+        values = np.concatenate([part.values for part in parts])
+        return Ragged(values, np.array([0, len(values)]))
     kind = np.result_type(*(part.values for part in parts))
     columns = [Ragged(part.values.astype(kind, copy=False), part.offsets).to_bytes() for part in parts]
     return Ragged.from_bytes(pc.binary_join_element_wise(*columns, pa.scalar(b"", pa.large_binary())), kind)

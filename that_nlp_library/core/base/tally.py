@@ -151,6 +151,9 @@ class SplitCounts:
 
     def histogram(self, subject: str, values: NDArray[Any]) -> None:
         "Count how often each of `values` occurs."
+        if len(values) == 1:
+            self.tally.histograms[self.split, subject][values[0].item()] += 1
+            return
         distinct, counts = np.unique(values, return_counts=True)
         self.tally.histograms[self.split, subject].update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
 

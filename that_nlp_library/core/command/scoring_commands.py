@@ -30,7 +30,9 @@ from ..training.encoder_models import EmbeddingModel, EncoderConfig, HeadedModel
 def _saved_model(folder: Path, kind: str) -> Any:
     if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise InputError(f"{folder} holds no model. Name a folder that TextTrainer saved.")
-    loader = getattr(transformers, f"AutoModelFor{kind}")
+    loader = getattr(transformers, f"AutoModelFor{kind}", None)
+    if loader is None:
+        raise InputError("This task does not name its model's class. Load the model in Python, and call predict there.")
     if (folder / "config.json").is_file():
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if isinstance(config, EncoderConfig):

@@ -29,9 +29,13 @@ from ..plan.plan import Plan
 from .run import finish
 from .text_stage import TextStage
 from ..read.inputs import open_source
+from ..read.memory_sources import ColumnsSource
 from ..read.read_options import ReadOptions
+from ..read.source import Source
 from ..select.count_warnings import warn_of_counts
 from ..select.executors import Inline
+from ..select.rules import Depth
+from ..select.screen import Screen
 from ..select.selection import Selection, streamed
 from ..tasks.candidates import BAD_ROW
 from ..tasks.task import changed
@@ -78,6 +82,9 @@ def inference_stage(plan: Plan, names: RowNames | None = None) -> TextStage:
     return stage
 
 # %% ../../../nbs/core/process/inference.ipynb #2ccd6f6a
+_FEW_ROWS = 64
+
+
 class TestSets:
     "Prepares test sets for one plan."
 
@@ -88,17 +95,39 @@ class TestSets:
         self._stage = inference_stage(plan)
         self._said: set[str] = set()
         self._template: Dataset | None = None
+        self._spec = replace(plan.spec, task=self._stage.task)
+        self._wanted = {
+            filtering: self._spec.columns("test", filtering)._replace(empty_rows=True) for filtering in (False, True)
+        }
+        self._screen: tuple[pa.Schema, Screen] | None = None  # that of the latest small input
+
+    def _is_small(self, source: Source) -> bool:
+        "Whether one call of a screen selects all its rows, and any input of its schema can have the same screen."
+        is_known = not self._spec.derive and all(head.settled for head in self.plan.heads)
+        return is_known and type(source) is ColumnsSource and 0 < source.rows <= _FEW_ROWS
+
+    def _screened(self, source: Any, tally: Tally) -> pa.Table:
+        known = self._screen
+        if known is None or not known[0].equals(source.table.schema):
+            known = self._screen = source.table.schema, Screen(self._spec, source, "test", False, True)
+        screen = copy(known[1])
+        screen.source = source
+        return screen(self._stage.task, source.table, 0, tally, Depth.TEXTS)
+
+    def _streamed(self, source: Source, filtering: bool, tally: Tally) -> pa.Table:
+        selection = Selection(self._spec, {"test": source}, self.plan.heads, filtering, inferring=True)
+        tables = streamed(selection, "test", tally, Inline())
+        first = list(islice(tables, 2)) or [selection.schema("test").empty_table()]
+        return first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
 
     def selected(self, inp: Any, filtering: bool) -> tuple[pa.Table, TextStage]:
         "The rows of `inp`, and the stage that finishes them."
-        spec, tally = self.plan.spec, Tally()
-        spec = replace(spec, task=self._stage.task)
-        wanted = spec.columns("test", filtering)._replace(empty_rows=True)
-        source = open_source(inp, wanted, self.options)
-        selection = Selection(spec, {"test": source}, self.plan.heads, filtering, inferring=True)
-        tables = streamed(selection, "test", tally, Inline())
-        first = list(islice(tables, 2)) or [selection.schema("test").empty_table()]
-        selected = first[0] if len(first) == 1 else spool(chain(first, tables), first[0].schema)
+        tally = Tally()
+        source = open_source(inp, self._wanted[bool(filtering)], self.options)
+        if not filtering and self._is_small(source):
+            selected = self._screened(source, tally)
+        else:
+            selected = self._streamed(source, filtering, tally)
         if (flag := self.plan.task.traits.labelled_flag) and not pc.any(selected[flag]).as_py():
             selected = selected.drop_columns(flag)
         if skipped := {why.removeprefix(BAD_ROW): n for why, n in tally.dropped().items() if BAD_ROW in why}:

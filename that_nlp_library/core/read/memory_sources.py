@@ -12,6 +12,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from queue import Empty, Full, Queue
 from typing import Any
 
@@ -99,6 +100,12 @@ def _texts_as_lists(cells: Any) -> Any:
     return [[cell] if isinstance(cell, str) else cell for cell in cells]
 
 
+@lru_cache(maxsize=32)
+def _shared_features(schema: pa.Schema, source: str) -> Features:
+    "A server opens a source for each request."
+    return features_of(schema, source)
+
+
 class ColumnsSource(SlicedSource):
     "A DataFrame, or a dict of equally long lists."
 
@@ -119,7 +126,7 @@ class ColumnsSource(SlicedSource):
         if len(set(lengths.values())) > 1:
             raise InputError(f"The columns differ in length: {lengths}.")
         self.table = pa.table(arrays)
-        self.features = features_of(self.table.schema, self.name)
+        self.features = _shared_features(self.table.schema, self.name)
         self.rows = len(self.table)
         self.size = self.table.nbytes
 

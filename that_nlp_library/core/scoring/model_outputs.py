@@ -36,10 +36,12 @@ _GPU_TOKENS_WITH_VOCABULARY = 4096  # each has a logit for every word
 
 def batch_sizes(lengths: NDArray[Any], tokens: int, rows: int | None) -> list[int]:
     "The sizes of the batches for rows of falling `lengths`: `rows` each, or as many as fit `tokens` with padding."
-    sizes = []
+    sizes: list[int] = []
     start = 0
     while start < len(lengths):
-        sizes.append(min(rows or max(tokens // max(int(lengths[start]), 1), 1), len(lengths) - start))
+        size = rows or max(tokens // max(int(lengths[start]), 1), 1)
+        is_last = start + size >= len(lengths) or lengths[start + size] == 0  # no model takes a width of 0
+        sizes.append(len(lengths) - start if is_last else size)
         start += sizes[-1]
     return sizes
 

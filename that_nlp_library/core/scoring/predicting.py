@@ -19,7 +19,7 @@ from ..base.row_names import RowNames
 from .measure import Verdict
 from .outputs import Outputs
 from .portions import ScoredRows
-from .verdicts import VERDICTS, Trial
+from .verdicts import Trial, verdicts_of
 from ..select.count_warnings import warn_of_counts
 from ..tasks.gold import Gold
 
@@ -86,7 +86,7 @@ def _predictions(trial: Trial, golds: list[Gold]) -> dict[tuple[str, str], list[
     for gold in {gold.name: gold for gold in golds}.values():
         if gold.measure == "tokens":
             gold = gold._replace(measure="text" if trial.outputs.kind == "CausalLM" else "none")
-        verdicts = VERDICTS[gold.measure](trial, gold._replace(labels=None))
+        verdicts = verdicts_of(trial, gold._replace(labels=None))
         found[gold.name, gold.measure] = [Verdict(one.prediction, one.score) for one in verdicts]
     return found
 

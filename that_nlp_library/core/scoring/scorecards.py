@@ -24,8 +24,8 @@ from .outputs import GivenOutputs, Outputs
 from .portions import ScoredRows
 from .predicting import judge
 from .ranking import ranked
-from .text_measures import Answered, Written
-from .verdicts import VERDICTS, Trial
+from .text_measures import Answered, WrittenTexts
+from .verdicts import Trial, verdicts_of
 from ..select.screen import joined_texts
 from ..tasks.gold import Gold
 from ..tasks.task import Task
@@ -38,7 +38,7 @@ MEASURES: dict[str, type[Measure]] = {
     "tags": TaggedWords,
     "spans": TaggedSpans,
     "answers": Answered,
-    "text": Written,
+    "text": WrittenTexts,
     "tokens": TokenLosses,
     "retrieval": Ranked,
     "preference": Preferred,
@@ -82,7 +82,7 @@ def _no_labels(rows: ScoredRows) -> InputError:
 
 def _verdicts(of_writing: Sequence[str], trial: Trial, golds: list[Gold]) -> dict[tuple[str, str], list[Verdict]]:
     if any(gold.measure == "none" for gold in golds):
-        raise InputError(f"{type(trial.rows.plan.task).__name__} has no metrics. Score what predict gives yourself.")
+        raise InputError("This task has no metrics. A CustomTask gets some by naming its measure.")
     golds = [gold for gold in golds if gold.labels is not None or gold.measure in _LABELS_IN_BATCHES]
     if [gold.measure for gold in golds] == ["tokens", "text"]:
         if isinstance(trial.outputs, GivenOutputs):
@@ -91,7 +91,7 @@ def _verdicts(of_writing: Sequence[str], trial: Trial, golds: list[Gold]) -> dic
             golds = [gold for gold in golds if gold.measure in of_writing]
     if not golds:
         raise _no_labels(trial.rows)
-    return {(gold.name, gold.measure): VERDICTS[gold.measure](trial, gold) for gold in golds}
+    return {(gold.name, gold.measure): verdicts_of(trial, gold) for gold in golds}
 
 
 def _texts(task: Task, selected: pa.Table) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from .outputs import Outputs
 from .portions import ScoredRows
 from .predicting import judge
 from .text_measures import answer_scores
-from .verdicts import VERDICTS, Trial
+from .verdicts import Trial, verdicts_of
 from ..tasks.gold import Gold
 
 # %% ../../../nbs/core/scoring/thresholds.ipynb #e01d191c
@@ -59,8 +59,8 @@ def _evidence(trial: Trial, golds: list[Gold]) -> dict[tuple[str, str], list[Ver
     found = {}
     for gold in golds:
         if gold.measure == "answers":
-            found[gold.name, gold.measure] = VERDICTS["answers"](trial, gold)
-        elif gold.measure == "multilabel":
+            found[gold.name, gold.measure] = verdicts_of(trial, gold)
+        elif gold.measure == "multilabel" and not gold.is_as_decoded:
             pairs = zip(trial.pairs(gold), trial.chances(gold), strict=True)
             found[gold.name, gold.measure] = [Verdict(None, chances, label) for (_, label), chances in pairs]
     if not found:

@@ -32,6 +32,7 @@ from ..read.source import Source
 from .candidates import NO_LABEL, Candidates
 from .custom_columns import ColumnKind, as_kinds, checked_columns, kinds_of
 from .finished import IGNORED, BatchFormat, Finished, Shown, taken
+from .gold import Gold
 from .labelling import Labelling
 from .model_needs import ModelNeeds
 from .nested_lists import holds_lists, longest, padded
@@ -47,6 +48,7 @@ class CustomTask(ABC):
     inputs: str | Sequence[str] = ()  # the columns of text, on which the steps act
     targets: str | Sequence[str] = ()  # the columns that the model learns from; a test set may lack them
     model: str | None = None  # for `model_for`: a class of transformers, as in "AutoModelForMultipleChoice"
+    measure: str | None = None  # for `evaluate`: `decode` gives a target's "classes", "multilabel" or "regression"
 
     @abstractmethod
     def encode(
@@ -90,6 +92,8 @@ class _CustomRows(Task):
             raise InputError(f"{name} must name its columns of text, as in inputs = ['question', 'context'].")
         if model is not None and not str(model).startswith("AutoModelFor"):
             raise InputTypeError(f"{name}.model names a class such as 'AutoModelForMultipleChoice', not {model!r}.")
+        if own.measure not in (None, "classes", "multilabel", "regression") or (own.measure and not own.targets):
+            raise InputError(f"{name}.measure is 'classes', 'multilabel' or 'regression', and needs a target.")
         return cls(listed(own.inputs), listed(own.targets), UserFunction(own.encode, name), model)
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
@@ -332,6 +336,19 @@ class Custom(_Encoding):
         if not isinstance(predictions, list | tuple) or (rows is not None and len(predictions) != len(rows)):
             raise InputError(f"{self.code.name}.decode should return a list with one prediction for each row.")
         return [value.tolist() if hasattr(value, "tolist") else value for value in predictions]
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        name = (self.targets or self.inputs)[0]
+        targets = self._targets(selected)
+        labels = targets.get(name)
+        if measure := self.code.fn.__self__.measure:  # type: ignore[attr-defined]
+            return [Gold(name, measure, labels, is_as_decoded=True)]
+        kind = self.model_needs(encoder).kind
+        if not self.targets or kind not in ("CausalLM", "Seq2SeqLM"):
+            return super().score(selected, encoder)
+        references = labels and [list(map(str, listed(label))) or None for label in labels]
+        written = Gold(name, "text", references, prompts=selected.drop_columns(list(map(_stored, targets))))
+        return [Gold(name, "tokens"), written] if labels and kind == "CausalLM" else [written]
 
     def explain(self, row: Mapping[str, Any]) -> Shown:
         sequences = {}

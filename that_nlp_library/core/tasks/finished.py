@@ -44,12 +44,14 @@ def token_features(encoder: Encoder, *others: str) -> Features:
 
 def taken(columns: dict[str, Any], rows: NDArray[Any] | None) -> dict[str, Any]:
     "Arrow `columns` with one value for each of `rows`. None leaves them as they are."
-    return columns if rows is None else {name: column.take(rows) for name, column in columns.items()}
+    if rows is None or all(len(column) == len(rows) == 1 for column in columns.values()):
+        return columns
+    return {name: column.take(rows) for name, column in columns.items()}
 
 
 def in_first_windows(columns: dict[str, Any], rows: NDArray[Any] | None, encoder: Encoder) -> dict[str, Any]:
     "Like `taken`, for columns that grow with a row's length: only its first window has them, and the others null."
-    if rows is None or encoder.repeats_texts:
+    if rows is None or len(rows) == 1 or encoder.repeats_texts:
         return taken(columns, rows)
     return taken(columns, pa.array(rows, mask=np.diff(rows, prepend=-1) == 0))
 

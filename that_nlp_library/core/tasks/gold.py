@@ -36,6 +36,7 @@ class Gold(NamedTuple):
     labels: list[Any] | None = None  # one for each row, and None for a row that has none
     words: pa.ChunkedArray | None = None  # those that tags stand on
     prompts: pa.Table | None = None  # the selected rows without the answers, if a model must not see those
+    is_as_decoded: bool = False  # whether `decode` gives bare values like the labels, without scores
 
 # %% ../../../nbs/core/tasks/gold.ipynb #3a45703c
 def named_labels(selected: pa.Table, index: int, head: Head) -> list[Any] | None:

@@ -67,6 +67,10 @@ def softmax(logits: NDArray[Any]) -> NDArray[Any]:
 
 def most_central(keys: list[NDArray[Any]]) -> NDArray[np.intp]:
     "Among the tokens of some windows, joined: for each key from 0 up, the one that is farthest from an edge."
+    if len(keys) == 1:
+        places = np.flatnonzero(keys[0] >= 0)
+        if (keys[0][places[1:]] > keys[0][places[:-1]]).all():
+            return places
     central = [np.minimum(np.cumsum(key >= 0), np.cumsum(key[::-1] >= 0)[::-1]) for key in keys]
     key = np.concatenate(keys)
     order = np.lexsort((-np.concatenate(central), key))
@@ -93,7 +97,9 @@ def raw_column(name: str) -> str:
 
 def raw_values(rows: Any, name: str, starts: NDArray[Any]) -> pa.Array:
     "The raw input `name` of each example. Only its first window has that; those are the `rows` at `starts`."
-    values = column_of(rows, raw_column(name) if raw_column(name) in rows.column_names else name).take(starts[:-1])
+    values = column_of(rows, raw_column(name) if raw_column(name) in rows.column_names else name)
+    if len(values) >= len(starts):
+        values = values.take(starts[:-1])
     if values.null_count and EXAMPLE in rows.column_names:
         examples = column_of(rows, EXAMPLE).take(starts[:-1])
         raise InputError(

@@ -54,6 +54,8 @@ def example_starts(rows: Any, count: int) -> NDArray[np.int64]:
         raise InputError(
             f"There are logits for {count:,} rows, but rows= has {len(rows):,}. Pass the data set that the model saw."
         )
+    if count == 1:
+        return np.arange(2)
     examples = column_of(rows, EXAMPLE).to_numpy() if EXAMPLE in rows.column_names else np.arange(count)
     starts = np.flatnonzero(np.diff(examples, prepend=-1))
     if len(np.unique(examples)) < len(starts):
@@ -63,16 +65,21 @@ def example_starts(rows: Any, count: int) -> NDArray[np.int64]:
 
 def column_of(rows: Dataset, name: str) -> pa.Array:
     "One column of finished rows."
-    if name not in rows.column_names:
+    if name not in rows.data.column_names:
         raise InputError(
             f"rows= has no column {name!r}. Pass a split of main_ddict or a test set of this controller, whole."
         )
-    return rows.select_columns(name).with_format("arrow")[:][name].combine_chunks()
+    column = rows.data.column(name)  # the public way, by `with_format`, takes a millisecond
+    if rows._indices is not None:
+        column = column.take(rows._indices.column(0))
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def mean_of_windows(values: NDArray[Any], rows: Dataset | None) -> NDArray[Any]:
     "The logits of each source row, which are the mean of its windows'."
     starts = example_starts(rows, len(values))
+    if len(starts) > len(values):
+        return values
     return (np.add.reduceat(values, starts[:-1]).T / np.diff(starts)).T
 
 

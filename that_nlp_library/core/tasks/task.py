@@ -146,7 +146,8 @@ class Task(ABC):
 
     def texts(self, selected: pa.Table) -> list[pa.ChunkedArray]:
         "Each row's raw input as one or more strings. Rows with equal texts are duplicates."
-        return [selected[name].fill_null("") for name in self.reads.inputs]
+        columns = [selected[name] for name in self.reads.inputs]
+        return [column.fill_null("") if column.null_count else column for column in columns]
 
     def identity(self, selected: pa.Table) -> list[pa.ChunkedArray]:
         "The strings by which the split keeps rows together, and the leak check compares them."

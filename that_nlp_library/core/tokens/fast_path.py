@@ -20,6 +20,8 @@ from .engines import Engine, NoEngine, Tokens
 # %% ../../../nbs/core/tokens/fast_path.ipynb #99e496b6
 def by_backend(backend: Any, texts: list[str], offsets: bool) -> Tokens:
     "The tokens of `texts` from the `tokenizers` library."
+    if len(texts) == 1:  # a batch would be handed to another thread
+        return Tokens.of([backend.encode(texts[0], add_special_tokens=False)], offsets)
     encode = backend.encode_batch if offsets else backend.encode_batch_fast
     return Tokens.of(encode(texts, add_special_tokens=False), offsets)
 
