@@ -73,6 +73,19 @@ def test_every_route_gives_the_same_scores(tiny, tmp_path, task):
     )
 
 
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.filterwarnings("ignore::that_nlp_library.errors.DataWarning")
+def test_one_new_row_is_what_a_test_set_gives(tiny, task):
+    tdc = declared(tiny, task, content_transformations=str.upper, cols_to_keep="trust")
+    labels = tdc._plan.task.reads.labels
+    for data in (columns(70), {name: values for name, values in columns(70).items() if name not in labels}):
+        whole = tdc.prepare_test_dataset(data)
+        for at in (0, 1, 69):
+            one = tdc.prepare_test_dataset({name: values[at : at + 1] for name, values in data.items()})
+            assert one.features == whole.features
+            assert repr(one[0] | {"example": 0}) == repr(whole[at] | {"example": 0})
+
+
 def test_classes_are_scored_as_scikit_learn_does(tiny):
     labels = [f"class {n * n % 7 % 4}" for n in range(60)]
     data = {"text": [f"row {n}" for n in range(60)], "kind": labels, "shop": ["web", "mall", "web"] * 20}
