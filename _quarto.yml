@@ -47,6 +47,9 @@ website:
           - guide/labels.ipynb
           - guide/annotations.ipynb
           - guide/chats.ipynb
+          - guide/retrieval.ipynb
+          - guide/custom_task.ipynb
+          - guide/decontamination.ipynb
           - guide/saving.ipynb
           - guide/cluster.ipynb
           - guide/torchtext.ipynb

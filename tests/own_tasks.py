@@ -7,6 +7,7 @@ class MultipleChoice(CustomTask):
     inputs = "premise", "choice1", "choice2"
     targets = "label"
     model = "AutoModelForMultipleChoice"
+    measure = "classes"
 
     def encode(self, rows, tokenizer):
         choices = zip(rows["premise"], rows["choice1"], rows["choice2"], strict=True)

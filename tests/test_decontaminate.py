@@ -5,11 +5,13 @@ import random
 
 import datasets
 import pytest
+from own_tasks import MultipleChoice
 
 from that_nlp_library import Mix, TextDataController, TextDataControllerStreaming
 from that_nlp_library.cli import main
 from that_nlp_library.core.base.passages import Passages
-from that_nlp_library.tasks import Answers, Chat, Completion, Seq2Seq, TokenTags
+from that_nlp_library.files import read_table
+from that_nlp_library.tasks import Answers, Chat, Completion, Preference, Seq2Seq, TokenTags
 from that_nlp_library.text_transformation import html_to_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,6 +86,11 @@ PLACES = {
         {"task": Chat()},
         lambda text: {"messages": chat("Hi", "Hello", **({"tool_calls": CALL} if text == LONG else {}))},
     ),
+    "rejected": ({"task": Preference("a")}, lambda text: {"a": "Hello", "chosen": "Hi", "rejected": text}),
+    "own target": (
+        {"task": MultipleChoice()},
+        lambda text: {"premise": "Hello", "choice1": "Hi", "choice2": "Bye", "label": [text]},
+    ),
     "question": ({"task": Answers()}, lambda text: answered(text, "Yes, it is")),
     "words": ({"task": TokenTags()}, lambda text: {"tokens": text.split(), "tags": ["O"] * len(text.split())}),
 }
@@ -153,3 +160,11 @@ def test_shares_are_those_of_the_clean_rows(kind, reviews):
 def test_what_is_no_benchmark(given, message):
     with pytest.raises((ValueError, TypeError), match=message):
         TextDataController({"train": {"text": ["Soft"]}}, "text", decontaminate=given)
+
+
+def test_planted_questions_in_the_real_chats(real_data):
+    from that_nlp_library.benchmark import find_planted
+
+    chats = read_table(real_data / "chats/messages_kto_en.json")
+    found = find_planted(chats, read_table(real_data / "benchmarks/gsm8k_test.jsonl")["question"][::4])
+    assert found["dropped"].tolist() == [0, 330, 330, 330, 330]

@@ -31,6 +31,7 @@ from that_nlp_library.cli import main
 from that_nlp_library.core.base.user_functions import StepError
 from that_nlp_library.core.read import cutting
 from that_nlp_library.distributed import prepare_on_ray
+from that_nlp_library.tasks import CustomTask, Texts
 from that_nlp_library.text_augmentation import keyboard_typos
 from that_nlp_library.vocab import build_vocab_from_iterator
 
@@ -212,6 +213,26 @@ class TestOnTwoNodes:
         killed = launch(cluster_script.run, 2, tmp_path, 5, kill=True)  # one step after its first checkpoint
         resumed = launch(cluster_script.run, 3, tmp_path, None)
         assert in_order(killed, 4) + in_order(resumed) == expected
+
+    @pytest.mark.filterwarnings("ignore:Dropped")
+    def test_lists_a_users_task_and_a_benchmark(self, cluster, small_stretches, sample_csv, words, tmp_path):
+        class Counting(CustomTask):
+            inputs = "Review Text"
+            targets = "Rating"
+
+            def encode(self, rows, tokenizer):
+                return {"input_ids": tokenizer.encode_batch(rows["Review Text"]), "labels": rows["Rating"]}
+
+        benchmark = pd.read_csv(sample_csv)["Review Text"][:5]
+        derive = {"parts": lambda row: (row["Review Text"] or "").split(".")}
+        for number, task in enumerate([Counting(), Texts("Review Text", "parts", samples={"parts": 2})]):
+            tdc = TextDataControllerStreaming(
+                sample_csv, task=task, derive=derive, decontaminate=benchmark, num_proc=1, verbose=False
+            )
+            summary = prepare_on_ray(tdc, words, tmp_path / str(number), workers=1)
+            written = pq.read_table(tmp_path / f"{number}/train")
+            assert written.to_pylist() == list(tdc.process_and_tokenize(words)["train"])
+            assert summary["dropped"]["overlapping the benchmark"] >= 4
 
     def test_a_failing_step_raises_its_own_error_and_leaves_nothing(self, cluster, sample_csv, words, tmp_path):
         tdc = TextDataController(sample_csv, "Review Text", content_transformations=lambda text: 1 / 0, verbose=False)

@@ -1,6 +1,7 @@
 """Texts with lists: what is drawn, and that the ids are the tokenizer's own."""
 
 import json
+import random
 from collections import Counter
 
 import pandas as pd
@@ -131,6 +132,27 @@ def test_a_benchmark_is_sought_in_all_texts_of_a_list(make):
     question = 'Which "one" of these fabrics keeps\nyou warmest in winter?'
     tdc = make([ROWS[0] | {"neg": ["a", "b", "c", question]}, ROWS[1]], decontaminate=[question])
     assert tdc.main_ddict["train"]["query"] == ["warm coat 1"]
+
+
+@pytest.mark.parametrize("kind", [TextDataController, TextDataControllerStreaming])
+def test_distinct_looks_at_the_drawn_texts(kind, make):
+    rows = [row | {"neg": [f"top {(n + k) % 12}" for k in range(4)]} for n, row in enumerate(ROWS)]
+    loader = make(rows, Texts("query", "neg", samples={"neg": 2}), kind, content_augmentations=typos).dataloader(
+        batch_size=4, distinct=True
+    )
+    plain = make(rows, Texts("query", "neg", samples={"neg": 2}), kind)
+    for epoch in range(2):
+        drawn = zip(*(texts_in(plain, epoch, name) for name in ("query", "neg_1", "neg_2")), strict=True)
+        negatives = {query: others for query, *others in drawn}
+        loader.set_epoch(epoch)
+        batches = [plain.tokenizer.batch_decode(batch["query_input_ids"], skip_special_tokens=True) for batch in loader]
+        assert sorted(query for batch in batches for query in batch) == sorted(negatives)
+        for batch in batches:
+            assert len({text for query in batch for text in negatives[query]}) == 2 * len(batch)
+
+
+def typos(text):
+    return f"{text} {random.random()}" if text.startswith("top") else text
 
 
 def test_real_negatives(make, real_data):

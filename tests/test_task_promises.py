@@ -219,3 +219,24 @@ def test_text_trainer_trains_and_evaluates(case, make, tmp_path, needs_text_trai
         TextDataController.load(tmp_path / "checkpoint-2", trust_code=case == "custom").label_lists == tdc.label_lists
     )
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("case", ["custom", "lists of texts"])
+def test_model_for_and_evaluate(case, make, files, tmp_path, needs_text_trainer):
+    import transformers
+
+    from that_nlp_library.training import model_for
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)
+    tdc = make(TextDataController, case)
+    model = model_for(tdc, tmp_path)
+    assert model(**next(iter(tdc.dataloader()))).loss > 0
+    metrics = tdc.evaluate(model, files).metrics
+    if case == "custom":
+        right = tdc.predict(model, files, keep="label").eval("prediction == label")
+        assert metrics["accuracy"] == pytest.approx(right.mean())
+    else:
+        assert model.config.texts == ["text", "tokens_1", "tokens_2"]
+        assert 0 < metrics["mrr"] <= 1
+        assert tdc.predict(model, {"text": ["warm coats"]})["prediction"][0].shape == (4,)

@@ -6,8 +6,8 @@
 __all__ = ['compare_tasks', 'compare_full', 'compare_memory', 'compare_sizes', 'compare_resume', 'sweep', 'compare_scenarios',
            'compare_grouping', 'describe_machine', 'Corpus', 'compare_augmenters', 'compare_lookups', 'compare_vocab',
            'compare_everyday', 'compare_rivals', 'compare_rules', 'compare_near_copies', 'compare_loaders',
-           'compare_other_tasks', 'compare_turns', 'compare_packing', 'compare_budget', 'compare_budget_accuracy',
-           'compare_predict', 'compare_one_row', 'find_flipped_labels']
+           'compare_other_tasks', 'compare_turns', 'compare_packing', 'find_planted', 'compare_decontamination',
+           'compare_budget', 'compare_budget_accuracy', 'compare_predict', 'compare_one_row', 'find_flipped_labels']
 
 # %% ../nbs/api/benchmark.ipynb #b26f29de
 import platform
@@ -31,6 +31,7 @@ from underthesea import text_normalize
 from ._bench.augmenters import compare_augmenters
 from ._bench.baseline import BATCH_ROWS, WORKERS, Corpus, Plain, keyboard_aug
 from ._bench.batching import compare_budget, compare_budget_accuracy
+from ._bench.decontamination import compare_decontamination, find_planted
 from that_nlp_library._bench.everyday import (
     compare_everyday,
     compare_loaders,
@@ -62,6 +63,8 @@ _all_ = [
     "compare_other_tasks",
     "compare_turns",
     "compare_packing",
+    "find_planted",
+    "compare_decontamination",
     "compare_budget",
     "compare_budget_accuracy",
     "compare_predict",

@@ -42,7 +42,7 @@ _BLOCK = 1 << 16  # characters at once, so that the passes over them stay in the
 
 def _powers(count: int) -> list[NDArray[np.uint64]]:
     "The powers of the base and of its inverse, modulo 2 ** 64."
-    return [np.cumprod(np.full(count, base, np.uint64)) for base in (_BASE, pow(_BASE, -1, 2**64))]
+    return [np.cumprod(np.full(count, base, np.uint64), dtype=np.uint64) for base in (_BASE, pow(_BASE, -1, 2**64))]
 
 
 _usual_powers = cache(_powers)

@@ -342,8 +342,12 @@ class _Looking(_Depths):
     def _put_matches(self, rows: Candidates, task: Task, kept: pa.Table, cleaning: Cleaning) -> None:
         "The benchmark's words in each row: in its texts, raw or cleaned, or in any text that its task has stored."
         texts = task.texts(kept)
-        stored = [kept[name] for name in kept.column_names if is_hidden(name) or name in self.spec.text_columns]
-        columns = [*texts, *(column for column in stored if column.type == pa.string())]
+        columns = [kept[name] for name in self.spec.text_columns]
+        if whole_text := task.traits.whole_text:
+            columns.append(kept[whole_text])
+        else:
+            hidden = [kept[name] for name in kept.column_names if is_hidden(name)]
+            columns += [*texts, *(column for column in hidden if column.type == pa.string())]
         if can_change_hashes(self.spec.transformations):
             columns += [pa.chunked_array([cleaning.alone(column, side)]) for side, column in enumerate(texts)]
         rows.put(MATCHED, matched_words(self._passages, columns, len(kept)))

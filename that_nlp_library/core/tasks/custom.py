@@ -94,7 +94,12 @@ class _CustomRows(Task):
             raise InputTypeError(f"{name}.model names a class such as 'AutoModelForMultipleChoice', not {model!r}.")
         if own.measure not in (None, "classes", "multilabel", "regression") or (own.measure and not own.targets):
             raise InputError(f"{name}.measure is 'classes', 'multilabel' or 'regression', and needs a target.")
-        return cls(listed(own.inputs), listed(own.targets), UserFunction(own.encode, name), model)
+        encode: Any = own.encode
+        return cls(listed(own.inputs), listed(own.targets), UserFunction(encode, name), model)
+
+    @property
+    def _own(self) -> CustomTask:
+        return self.code.fn.__self__  # type: ignore[attr-defined]
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
         refuse_label_arguments(self, arguments)
@@ -156,13 +161,13 @@ class _Encoding(_CustomRows):
     def _call(self, rows: Mapping[str, list[Any]], encoder: Encoder) -> Any:
         with _lent(encoder) as tokenizer, user_call():
             try:
-                return self.code.fn({name: list(values) for name, values in rows.items()}, tokenizer)
+                return self._own.encode({name: list(values) for name, values in rows.items()}, tokenizer)
             except KeyError as error:
                 absent = [name for name in self.targets if name not in rows]
                 if not error.args or error.args[0] not in absent:
                     raise
             size = len(rows[self.inputs[0]])
-            made = self.code.fn({name: list(rows.get(name, [None] * size)) for name in (*rows, *absent)}, tokenizer)
+            made = self._own.encode({name: list(rows.get(name, [None] * size)) for name in (*rows, *absent)}, tokenizer)
         return {key: values for key, values in made.items() if any(value is not None for value in values)}
 
     def _encoded(self, rows: Mapping[str, list[Any]], encoder: Encoder) -> dict[str, pa.Array]:
@@ -330,8 +335,7 @@ class Custom(_Encoding):
         return _batch_format({name: kind for name, kind in kinds.items() if name in columns}, encoder)
 
     def decode(self, logits: Any, threshold: Any, rows: Dataset | None, encoder: Encoder | None) -> Any:
-        own: CustomTask = self.code.fn.__self__  # type: ignore[attr-defined]
-        predictions = own.decode(_as_arrays(logits), _NoRows() if rows is None else rows.with_format(None)[:])
+        predictions = self._own.decode(_as_arrays(logits), _NoRows() if rows is None else rows.with_format(None)[:])
         predictions = predictions.tolist() if hasattr(predictions, "tolist") else predictions
         if not isinstance(predictions, list | tuple) or (rows is not None and len(predictions) != len(rows)):
             raise InputError(f"{self.code.name}.decode should return a list with one prediction for each row.")
@@ -341,7 +345,7 @@ class Custom(_Encoding):
         name = (self.targets or self.inputs)[0]
         targets = self._targets(selected)
         labels = targets.get(name)
-        if measure := self.code.fn.__self__.measure:  # type: ignore[attr-defined]
+        if measure := self._own.measure:
             return [Gold(name, measure, labels, is_as_decoded=True)]
         kind = self.model_needs(encoder).kind
         if not self.targets or kind not in ("CausalLM", "Seq2SeqLM"):
@@ -351,7 +355,7 @@ class Custom(_Encoding):
         return [Gold(name, "tokens"), written] if labels and kind == "CausalLM" else [written]
 
     def explain(self, row: Mapping[str, Any]) -> Shown:
-        sequences = {}
+        sequences: dict[str, list[int]] = {}
         for name in (name for name in row if name.endswith("input_ids")):
             is_nested = row[name] and isinstance(row[name][0], list)
             sequences |= {f"{name}[{at}]": ids for at, ids in enumerate(row[name])} if is_nested else {name: row[name]}

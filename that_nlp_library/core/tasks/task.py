@@ -82,6 +82,7 @@ class Traits(NamedTuple):
     limits: Mapping[str, Limit] = {}  # for a count that can make the rows unfit for training
     labelled_flag: str | None = None  # a hidden column that marks the rows with labels; a test set of none drops it
     samples: bool = False  # whether a finished row has several texts, drawn in each epoch, in place of an input
+    whole_text: str | None = None  # a hidden column that has every text of a row, so that no other need be searched
     probe: Callable[[TextBatch, Encoder], str] | None = None  # from the first rows to `TokenOptions.probed`
 
     def check_counts(self, noted: Mapping[str, int]) -> None:

@@ -24,6 +24,7 @@ from ..read.source import Source
 from .candidates import Candidates
 from .classification import LabelledTexts
 from .finished import BatchFormat, Finished, Shown, taken, token_features
+from .gold import Gold
 from .model_needs import ModelNeeds
 from .task import TaskColumns, Traits
 from .text_batch import TextBatch
@@ -177,7 +178,7 @@ class Texts(_TextColumns):
 
     def _tokenized(self, batch: TextBatch, encoder: Encoder, counts: SplitCounts) -> tuple[dict[str, Any], Any]:
         "The tokenizer's outputs for each text, and whether each row's texts have at most their `max_lengths`."
-        columns = {}
+        columns: dict[str, Any] = {}
         fits = np.ones(len(batch.table), bool)
         for (name, column), texts in zip(self._outputs(batch.table.column_names), batch.columns, strict=True):
             if prefix := dict(self.prefixes).get(column):
@@ -211,6 +212,12 @@ class Texts(_TextColumns):
         fills = self._for_each_text(self.columns, encoder.fills)
         present = {name: fill for name, fill in fills.items() if name in columns}
         return replace(super().batch_format(encoder, columns), fills=present or fills)
+
+    def score(self, selected: pa.Table, encoder: Encoder) -> list[Gold]:
+        present = self._among(selected.column_names)
+        if len(present) > 1 and present[:2] != list(self.columns[:2]):  # a negative would be taken for the positive
+            raise InputError(f"These rows have {present}. Pass one column alone, or both of {list(self.columns[:2])}.")
+        return super().score(selected, encoder)
 
     def explain(self, row: Mapping[str, Any]) -> Shown:
         names = [name for name, _ in self._outputs(self.columns) if f"{name}_input_ids" in row]

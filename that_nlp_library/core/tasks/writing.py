@@ -423,7 +423,7 @@ class Writing(_Examples):
             CUT_PROMPTS: "Each keeps its system message and its end.",
         }
         totals = {TRAINED_TOKENS: TOKENS, PARTLY_CUT: "rows"}
-        return Traits(("pack='whole'",), True, advice, totals, labelled_flag=ANSWERED)
+        return Traits(("pack='whole'",), True, advice, totals, labelled_flag=ANSWERED, whole_text=STORED)
 
     @abstractmethod
     def _shown(self, examples: list[Example], labelled: bool) -> dict[str, Any]:

@@ -68,8 +68,8 @@ class OnEncoder(PreTrainedModel):
         return (states * mask).sum(1) / mask.sum(1).clamp(min=1)
 
     def vectors(self, inputs: dict[str, Any]) -> list[Tensor]:
-        "For each text of a batch, one vector for each row."
-        prefixes = [f"{text}_" for text in self.config.texts] or [""]
+        "For each text that a batch has, one vector for each row."
+        prefixes = [f"{text}_" for text in self.config.texts if f"{text}_input_ids" in inputs] or [""]
         return [self._vector(inputs, prefix) for prefix in prefixes]
 
 # %% ../../../nbs/core/training/encoder_models.ipynb #a442bcda
@@ -127,7 +127,7 @@ class EmbeddingModel(OnEncoder):
     def forward(self, return_loss: bool = True, **texts: Any) -> EmbeddingOutput:
         first, *others = (nn.functional.normalize(vectors) for vectors in self.vectors(texts))
         loss = None
-        if return_loss:
+        if return_loss and others:
             scores = _COSINE_SCALE * first @ torch.cat(others).T
             loss = nn.functional.cross_entropy(scores.float(), torch.arange(len(first), device=first.device))
         return EmbeddingOutput(loss=loss, embeddings=torch.stack([first, *others], dim=1))
