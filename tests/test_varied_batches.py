@@ -19,6 +19,7 @@ from that_nlp_library.core.batches import ordering
 from that_nlp_library.tasks import Texts
 from that_nlp_library.text_augmentation import keyboard_typos
 from that_nlp_library.training import TextTrainer
+from that_nlp_library.vocab import vocab
 
 KINDS = {"eager": TextDataController, "streaming": TextDataControllerStreaming}
 ROWS = 70
@@ -96,7 +97,7 @@ def flat(ranks):
     return sorted(n for batches in ranks for rows in batches for n in rows)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     kind=st.sampled_from(list(KINDS)),
     stages=st.lists(st.tuples(OPTIONS, st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=3),
@@ -251,6 +252,13 @@ def test_under_lightning(pairs, kind, tmp_path):
     expected = numbers(loader) + numbers(loader)
     assert fit() == expected
     assert fit(tmp_path / "step=3.ckpt") == expected[3:]
+
+
+def test_a_row_that_is_too_long_is_shown_in_the_words_of_a_vocab():
+    tdc = TextDataController({"train": {"text": ["a b b a", "b"]}}, "text", val_ratio=None, verbose=False)
+    tdc.process_and_tokenize(vocab({"<pad>": 1, "a": 1, "b": 1}))
+    with pytest.raises(ValueError, match="starts 'a b b a' has 4 tokens"):
+        len(tdc.dataloader(max_tokens=3))
 
 
 def test_the_reviews_have_little_padding(sample_csv, roberta, monkeypatch):

@@ -1206,6 +1206,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                             'that_nlp_library/core/batches/varied_batches.py'),
                                                               'that_nlp_library.core.batches.varied_batches._shapes': ( 'core/batches/varied_batches.html#_shapes',
                                                                                                                         'that_nlp_library/core/batches/varied_batches.py'),
+                                                              'that_nlp_library.core.batches.varied_batches._start_of': ( 'core/batches/varied_batches.html#_start_of',
+                                                                                                                          'that_nlp_library/core/batches/varied_batches.py'),
                                                               'that_nlp_library.core.batches.varied_batches._windows': ( 'core/batches/varied_batches.html#_windows',
                                                                                                                          'that_nlp_library/core/batches/varied_batches.py'),
                                                               'that_nlp_library.core.batches.varied_batches.rule_for': ( 'core/batches/varied_batches.html#rule_for',

@@ -43,17 +43,15 @@ def compare_budget(
     corpus: Corpus,  # the data
     tokenizer: Any,  # the tokenizer of `model`
     model: Any,  # a transformers model for sequence classification, which is trained a little
-    steps: int = 10,  # training steps to time for each loader
-    max_tokens: int = 4096,  # the budget
+    steps: int = 8,  # training steps to time for each loader
+    budgets: Sequence[int] = (2048, 4096),  # the values of `max_tokens`
     clock: Callable[[], float] = time.perf_counter,  # `time.process_time` suits a busy machine
 ) -> pd.DataFrame:
-    "The padding and the trained tokens a second of plain batches of 32, of `group_by_length` and of `max_tokens`."
+    "The padding and the trained tokens a second of plain batches of 32, and of `max_tokens`."
     tdc = _controller(corpus, tokenizer)
-    epochs = {
-        "plain": list(tdc.dataloader(batch_size=_PLAIN_ROWS)),
-        "group_by_length": list(tdc.dataloader(batch_size=_PLAIN_ROWS, group_by_length=True)),
-        "max_tokens": list(tdc.dataloader(max_tokens=max_tokens)),
-    }
+    named = {f"max_tokens={budget}": budget for budget in budgets}
+    epochs = {"plain": list(tdc.dataloader(batch_size=_PLAIN_ROWS))}
+    epochs |= {name: list(tdc.dataloader(max_tokens=budget)) for name, budget in named.items()}
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
     seconds: dict[str, list[float]] = {name: [] for name in epochs}
     for step in range(steps + 1):
@@ -63,12 +61,12 @@ def compare_budget(
             optimizer.step()
             optimizer.zero_grad()
             seconds[name].append(clock() - started)
-    budgeted = epochs["max_tokens"]
+    fills = {name: _padded_tokens(epochs[name]) / (len(epochs[name]) * budget) for name, budget in named.items()}
     speeds = {name: _real_tokens(batches[1 : steps + 1]) / sum(seconds[name][1:]) for name, batches in epochs.items()}
     return pd.DataFrame(
         {
             "share of padding": {name: 1 - _real_tokens(one) / _padded_tokens(one) for name, one in epochs.items()},
-            "share of the budget": {"max_tokens": _padded_tokens(budgeted) / (len(budgeted) * max_tokens)},
+            "share of the budget": fills,
             "trained tokens a second": speeds,
             "times plain": {name: speed / speeds["plain"] for name, speed in speeds.items()},
         }

@@ -70,12 +70,17 @@ def _shapes(plan: Plan, table: pa.Table) -> NDArray[Any]:
     return shapes_of(sequences)
 
 
+def _start_of(ids: list[Any], tokenizer: Any) -> str:
+    "The first words of a row, which may be a list of sequences."
+    first = np.hstack([[], *ids]).astype(int)[:12].tolist()
+    return tokenizer.decode(first) if hasattr(tokenizer, "decode") else " ".join(tokenizer.convert_ids_to_tokens(first))
+
+
 def _check_lengths(plan: Plan, rule: BatchRule, table: pa.Table, shapes: NDArray[Any]) -> None:
     tokens = tokens_in(rule.padded(shapes))
     row = int(tokens.argmax())
     if rule.max_tokens and tokens[row] > rule.max_tokens:
-        ids = np.hstack([[], *_ids_of(plan, table)[0][row].as_py()]).astype(int)
-        start = plan.tokenizing.tokenizer.decode(ids[:12].tolist())
+        start = _start_of(_ids_of(plan, table)[0][row].as_py(), plan.tokenizing.tokenizer)
         raise InputError(
             f"The row that starts {start!r} has {tokens[row]:,} tokens, with all its sequences and their padding. "
             f"That is longer than max_tokens={rule.max_tokens:,}. Raise max_tokens, or cut the rows with max_length.",
@@ -139,6 +144,7 @@ class VariedBatches(Batches):
         super().__init__(feed, deal, shuffle, collator, collate_fn)
         self.rule: BatchRule = rule
         feed.finishes_all = True
+        self._shifts = collator.plan.task.model_needs(collator.encoder).kind == "CausalLM"
         self._counts: dict[tuple[Order, int, InWindow | None], int] = {}
 
     def _filled(self, windows: Iterable[Window], place: Place) -> Iterator[WindowBatch]:
@@ -181,8 +187,7 @@ class VariedBatches(Batches):
         return sum(values) / len(values)
 
     def _terms_in(self, batch: Any) -> int:
-        plan = self.collator.plan
-        return _loss_terms(batch, shifts=plan.task.model_needs(plan.tokenizing).kind == "CausalLM")
+        return _loss_terms(batch, self._shifts)
 
     @cached_property
     def _usual_terms(self) -> float:
