@@ -32,7 +32,7 @@ from ..read.source import Source
 from .candidates import NO_LABEL, Candidates
 from .custom_columns import ColumnKind, as_kinds, checked_columns, kinds_of
 from .finished import IGNORED, BatchFormat, Finished, Shown, taken
-from .gold import Gold
+from .gold import Gold, MeasureName
 from .labelling import Labelling
 from .model_needs import ModelNeeds
 from .nested_lists import holds_lists, longest, padded
@@ -48,7 +48,7 @@ class CustomTask(ABC):
     inputs: str | Sequence[str] = ()  # the columns of text, on which the steps act
     targets: str | Sequence[str] = ()  # the columns that the model learns from; a test set may lack them
     model: str | None = None  # for `model_for`: a class of transformers, as in "AutoModelForMultipleChoice"
-    measure: str | None = None  # for `evaluate`: `decode` gives a target's "classes", "multilabel" or "regression"
+    measure: MeasureName | None = None  # for `evaluate`: "classes", "multilabel" or "regression"
 
     @abstractmethod
     def encode(
