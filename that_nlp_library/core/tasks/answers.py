@@ -41,6 +41,7 @@ from that_nlp_library.core.tasks.finished import (
 from .gold import Gold
 from .head_specs import HeadSpec
 from .heads import Head, label_column
+from .label_encoding import encode_labels
 from .labelling import Labelling
 from .model_needs import ModelNeeds
 from that_nlp_library.core.tasks.on_tokens import (
@@ -350,7 +351,7 @@ class Answers(Task):
         if rows.split == "test":
             rows.put(_IS_LABELLED, pa.array([cell is not None for cell in rows.values(self.answers)], pa.bool_()))
         kinds = [None if rows.split != "train" else ANSWERED if texts else UNANSWERED for texts, _ in found]
-        rows.put(label_column(0), self.heads[0].encode(kinds))
+        rows.put(label_column(0), encode_labels(self.heads[0], kinds))
         note_fact(self.heads[0], rows, _LONGEST, (bounds[1] - bounds[0]).max(initial=0))
 
     def identity(self, selected: pa.Table) -> list[pa.ChunkedArray]:

@@ -14,19 +14,15 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Dataset, Features, Value
 from numpy.typing import NDArray
 
 from ..base.arguments import listed
 from ..base.errors import InputError
-from ..base.ragged import Ragged
 from ..base.tally import SplitCounts
-from ..base.user_functions import UserFunction, excerpt
 from ..read.numbers import MISSING_WORDS
 from ..read.read_options import ReadOptions
 from .candidates import NO_LABEL, Candidates
-from .class_names import is_whole_number
 from that_nlp_library.core.tasks.finished import (
     IGNORED,
     BatchFormat,
@@ -37,193 +33,75 @@ from that_nlp_library.core.tasks.finished import (
     with_example,
 )
 from .head_specs import HeadSpec, make_head_specs
-from that_nlp_library.core.tasks.heads import (
-    Head,
-    LabelColumns,
-    class_names_of,
-    label_column,
-    multi_hot,
-    tidy,
-    unseen_column,
-)
+from .heads import Head, label_column
+from .label_cells import put_labels
+from .label_columns import LabelColumns, label_arrays
 from .labelling import Labelling
 from .model_needs import ModelNeeds
-from .multilabel import as_list, flagged, vector_width
 from .predictions import as_numpy, decode_head, mean_of_windows
 from .row_labelling import RowLabelling
-from .task import ADVICE, UNSEEN_CLASS, Task, TaskColumns, Traits, changed
+from .task import ADVICE, Task, TaskColumns, Traits, changed
 from .text_batch import TextBatch
 from ..tokens.encoder import Encoder
 
-# %% ../../../nbs/core/tasks/classification.ipynb #540c2839
-_LABEL = -2  # a salt
-DENSE_LABELS = "rows that store a number for each of over 1,000 classes"
-
-
-def _transformed(rows: Candidates, spec: HeadSpec, head: Head, index: int, missing: Any) -> list[Any]:
-    "The labels after `label_tfm_dict`, which is not called for missing ones."
-    assert spec.transform
-    values = rows.values(spec.name)
-    there = [
-        place
-        for place, value in enumerate(map(tidy, values))
-        if value not in (None, missing) and str(value) not in head.missing
-    ]
-    results = rows.call(spec.transform, [values[place] for place in there], _LABEL, index, where=there)
-    return list(map(dict(zip(there, results, strict=True)).get, range(len(values))))
-
-
+# %% ../../../nbs/core/tasks/classification.ipynb #234d7bf8
 def _with_readings(spec: HeadSpec, index: int, arguments: Mapping[str, Any]) -> HeadSpec:
     "The `spec` of the head `index`, with what the controller's arguments say about its doubtful cells."
     empty = arguments.get("empty_labels") or "error"
     if empty not in ("error", "none", "missing"):
         raise InputError(f"empty_labels must be 'none' or 'missing', not {empty!r}.", "empty_labels")
     markers = ReadOptions.of(arguments.get("read_options")).na_values or ()
-    markers = markers.get(spec.name, ()) if isinstance(markers, Mapping) else markers
+    if isinstance(markers, Mapping):
+        markers = markers.get(spec.name, ())
     kinds = listed(arguments.get("sup_types")) or (None,)
     is_assumed = not (kinds[index % len(kinds)] or spec.multilabel or spec.classes)
     return replace(spec, assumed=is_assumed, empty=empty, missing=tuple(markers))
 
 
-def _by_name(cells: list[Any], classes: Sequence[Any]) -> list[Any]:
-    "Whole numbers among `cells` as ids into `classes`, if those are words."
-    if any(is_whole_number(name) or not isinstance(name, str) for name in classes):
-        return cells
-    names = {str(index): name for index, name in enumerate(classes)} | {"-1": None}
+def _head_specs(arguments: Mapping[str, Any]) -> tuple[HeadSpec, ...]:
+    "The heads that a controller's arguments declare."
+    specs = make_head_specs(
+        arguments.get("label_names"),
+        arguments.get("sup_types"),
+        arguments.get("class_names_predefined"),
+        arguments.get("label_tfm_dict") or {},
+        arguments.get("label_sep"),
+        arguments.get("sparse_labels", False),
+    )
+    return tuple(_with_readings(spec, index, arguments) for index, spec in enumerate(specs))
 
-    def named(cell: Any) -> Any:
-        if isinstance(cell, list):
-            return cell if vector_width([cell]) == len(classes) else list(map(named, cell))
-        return names.get(str(tidy(cell)), cell)
-
-    return list(map(named, cells))
-
-
-def _refuse_repeats(rows: Candidates, head: Head, cells: list[Any], ids: pa.Array) -> None:
-    "A list is read as a set of classes, which one that repeats them again and again may not be."
-    sizes = np.array([len(cell) if isinstance(cell, list) else 0 for cell in cells], int)
-    for at in np.flatnonzero((sizes > 2) & (sizes >= 1.5 * Ragged.from_arrow(ids).lengths)).tolist():
-        if head.open or vector_width([cells[at]]) != len(head.classes):
-            raise InputError(
-                f"{head.name!r} repeats its classes in {rows.describe(int(rows.numbers[at]))}: "
-                f"{excerpt(cells[at], 80)}. For tags on words, use task=TokenTags; for a set of classes, pass "
-                "sup_types='multilabel'; for multi-hot vectors, give class_names_predefined.",
-                "task",
-                "sup_types",
-                "class_names_predefined",
-            )
+# %% ../../../nbs/core/tasks/classification.ipynb #b025397c
+def _must_stay_text(name: Any) -> bool:
+    return isinstance(name, str) and (name in MISSING_WORDS or bool(re.fullmatch(r"-?\d+\.\d*[1-9]0+", name)))
 
 
-def _with_empty_cells(rows: Candidates, spec: HeadSpec, ids: pa.Array) -> pa.Array:
-    "The ids of a multi-label column, with its empty cells read as `empty_labels` says."
-    if spec.empty == "missing" or spec.flags or spec.name not in rows or not ids.null_count:
-        return ids
-    cells = rows.taken(rows.table[spec.name])
-    if pa.types.is_nested(cells.type):  # lists can say "no class" by themselves
-        return ids
-    is_empty = cells.is_null(nan_is_null=True).combine_chunks()
-    if spec.empty == "none":
-        return pc.if_else(is_empty, pa.scalar([], ids.type), ids)
-    if rows.split != "test" and (at := is_empty.index(True).as_py()) >= 0:
-        raise InputError(
-            f"{spec.name!r} is empty in {rows.describe(int(rows.numbers[at]))}. Pass empty_labels='none' if such a row "
-            "has no class, or empty_labels='missing' if it was not labelled.",
-            "empty_labels",
-        )
-    return ids
+def _exact_columns(specs: Sequence[HeadSpec], heads: Sequence[Head]) -> list[str]:
+    "The label columns that must be read as text: those with a separator, or with a class that a number would spoil."
+    classes = {spec.name: spec.classes or () for spec in specs}
+    classes |= {head.name: tuple(head.classes) for head in heads}
+    return [
+        spec.name
+        for spec in specs
+        if spec.sep or (not spec.transform and any(map(_must_stay_text, classes[spec.name])))
+    ]
 
+# %% ../../../nbs/core/tasks/classification.ipynb #b94ec43f
+def _logits_by_head(logits: Any, heads: Sequence[Head]) -> list[NDArray[Any]]:
+    "One array of logits for each head."
+    logits = getattr(logits, "logits", getattr(logits, "predictions", logits))
+    if len(heads) == 1:
+        return [as_numpy(logits)]
+    if not isinstance(logits, Mapping) or any(head.name not in logits for head in heads):
+        raise InputError(f"With several heads, logits is a dict with the keys {[head.name for head in heads]}.")
+    return [as_numpy(logits[head.name]) for head in heads]
 
-def _unseen_names(head: Head, cells: list[Any], unknown: list[Any], names: list[str] | None) -> pa.Array:
-    "The `unknown` cells by name, and null for the others."
-
-    def spelled(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(spelled, value))
-        return names[value] if names and value in range(len(names)) else str(value)
-
-    def is_unseen(cell: Any) -> bool:
-        return cell in unknown and tidy(cell) != -1  # which marks a row without a label
-
-    kind = pa.list_(pa.string()) if head.multi else pa.string()
-    return pa.array([spelled(tidy(cell)) if is_unseen(cell) else None for cell in cells], kind)
+# %% ../../../nbs/core/tasks/classification.ipynb #60748ddb
+DENSE_LABELS = "rows that store a number for each of over 1,000 classes"
 
 
 @lru_cache(maxsize=8)
 def _label_columns(heads: tuple[Head, ...], sparse: bool) -> LabelColumns:
     return LabelColumns(heads, len(heads) > 1, sparse)
-
-
-def _lists(rows: Candidates, spec: HeadSpec, head: Head, values: list[Any]) -> list[Any]:
-    "The cells of a multi-label head as lists. An id stands for its class in a declared list of names."
-    by_id = (
-        {}
-        if head.vector or head.indexed or head.open or head.knows(0) or head.knows(1)
-        else dict(enumerate(head.classes))
-    )
-
-    def classes(cell: Any) -> Any:
-        if isinstance(cell := as_list(cell, spec.sep), Mapping):
-            given = {name: flag for name, flag in cell.items() if spec.flags or flag is not None}
-            for name in given if head.open else ():
-                head.id_of(tidy(name))
-            return flagged(given)
-        is_vector = cell and len(cell) == len(by_id) > 2 and vector_width([cell])
-        return (
-            cell if not cell or is_vector else [by_id.get(item, item) if type(item) is int else item for item in cell]
-        )
-
-    return rows.call(UserFunction(classes, f"Reading the label {spec.name!r}"), values)
-
-
-@dataclass
-class _Dense:
-    "Lists of class ids that become vectors one batch at a time."
-
-    ids: pa.Array
-    width: int
-    missing: float
-
-    def __getitem__(self, rows: slice) -> NDArray[np.float32]:
-        return multi_hot(self.ids[rows], self.width, self.missing)
-
-
-def _exact_columns(task: Task) -> list[str]:
-    "The label columns that must be read as text: those with a separator, or with a class that a number would spoil."
-
-    def is_code(name: Any) -> bool:
-        return isinstance(name, str) and (name in MISSING_WORDS or bool(re.fullmatch(r"-?\d+\.\d*[1-9]0+", name)))
-
-    classes = {spec.name: spec.classes or () for spec in task.head_specs}
-    classes |= {head.name: tuple(head.classes) for head in task.heads}
-    return [
-        spec.name
-        for spec in task.head_specs
-        if spec.sep or (not spec.transform and any(map(is_code, classes[spec.name])))
-    ]
-
-
-def _as_arrays(labels: Any, widths: dict[str, int], missing: float, name: str = "") -> Any:
-    "A NumPy array, or a dict of them, from the `label` column. `widths` has those of the sparse heads."
-    if pa.types.is_struct(labels.type):
-        parts = zip(labels.type, labels.flatten(), strict=True)
-        return {field.name: _as_arrays(column, widths, missing, field.name) for field, column in parts}
-    if name in widths:
-        return _Dense(labels.cast(pa.list_(pa.int32())), widths[name], missing)
-    if pa.types.is_list(labels.type) or pa.types.is_large_list(labels.type):
-        rows = Ragged.from_arrow(labels)
-        if len(np.unique(rows.lengths)) > 1:
-            raise InputError(
-                "The rows' labels are lists of different lengths, so they make no batch. For a label on each token, "
-                "use a task."
-            )
-        vectors = rows.values.astype(np.float32).reshape(len(labels), -1)
-        return np.where(np.isnan(vectors), np.float32(missing), vectors)
-    if labels.type in (pa.string(), pa.large_string()):
-        raise InputError(
-            "A column named label or labels holds text. Declare it in label_names, or rename it.", "label_names"
-        )
-    values = labels.to_numpy(zero_copy_only=False)
-    return np.where(values < 0, IGNORED, values) if pa.types.is_integer(labels.type) else values.astype(np.float32)
 
 # %% ../../../nbs/core/tasks/classification.ipynb #6de3bc05
 @dataclass(frozen=True)
@@ -236,7 +114,8 @@ class LabelledTexts(Task):
     @property
     def reads(self) -> TaskColumns:
         labels = [column for spec in self.head_specs for column in spec.columns]
-        return TaskColumns(list(self.columns), labels, list(self.columns), exact=_exact_columns(self))
+        exact = _exact_columns(self.head_specs, self.heads)
+        return TaskColumns(list(self.columns), labels, list(self.columns), exact=exact)
 
     @property
     def traits(self) -> Traits:
@@ -247,14 +126,10 @@ class LabelledTexts(Task):
         return RowLabelling(self.head_specs, self.heads)
 
     def declared(self, arguments: Mapping[str, Any]) -> Self:
-        get = arguments.get
-        given = get("label_names"), get("sup_types"), get("class_names_predefined")
-        specs = make_head_specs(*given, get("label_tfm_dict") or {}, get("label_sep"), get("sparse_labels", False))
-        specs = tuple(_with_readings(spec, index, arguments) for index, spec in enumerate(specs))
-        task = changed(self, head_specs=specs, partial_labels=bool(get("partial_labels")))
-        for name in set(task.reads.inputs) & set(task.reads.labels):
-            raise InputError(f"{name!r} cannot be both a text and a label.")
-        if specs and "label" in task.reads.inputs:
+        task = changed(self, head_specs=_head_specs(arguments), partial_labels=bool(arguments.get("partial_labels")))
+        if both := [name for name in task.reads.inputs if name in task.reads.labels]:
+            raise InputError(f"{both[0]!r} cannot be both a text and a label.")
+        if task.head_specs and "label" in task.reads.inputs:
             raise InputError("The result has a column 'label' of its own; rename that column of the input.")
         return task
 
@@ -265,25 +140,10 @@ class LabelledTexts(Task):
                 "pack",
                 "label_names",
             )
-        for name in set(encoder.names) & {*self.reads.inputs, *self.reads.labels}:
-            raise InputError(f"The result has a column {name!r} of its own; rename that column of the input.")
+        reads = self.reads
+        if clashes := [name for name in (*reads.inputs, *reads.labels) if name in encoder.names]:
+            raise InputError(f"The result has a column {clashes[0]!r} of its own; rename that column of the input.")
         return ModelNeeds("SequenceClassification" if self.head_specs else "CausalLM")
-
-    def _cells(self, rows: Candidates, index: int, missing: Any) -> list[Any]:
-        spec = self.head_specs[index]
-        head = self.heads[index]
-        if not all(column in rows for column in spec.columns):
-            return [None] * len(rows)
-        if spec.flags:
-            cells = [dict(zip(spec.flags, row, strict=True)) for row in zip(*map(rows.values, spec.flags), strict=True)]
-        elif spec.transform:
-            cells = _transformed(rows, spec, head, index, missing)
-        else:
-            cells = rows.values(spec.name)
-        if spec.multilabel:
-            return _lists(rows, spec, head, cells)
-        has_numbers = spec.transform or not class_names_of(rows.feature(spec.name))
-        return _by_name(cells, spec.classes) if spec.classes and has_numbers else cells
 
     def screen(self, rows: Candidates) -> None:
         rows.require_texts(self.reads.inputs)
@@ -291,23 +151,10 @@ class LabelledTexts(Task):
             return
         present = []
         for index, (spec, head) in enumerate(zip(self.head_specs, self.heads, strict=True)):
-            names, unknown = class_names_of(rows.feature(head.name)), list[Any]() if self.mode.inferring else None
-            cells = self._cells(rows, index, -1 if names else None)
-            with rows.naming():
-                ids = head.encode(cells, None if spec.transform else names, unknown)
-            head.note_first_rows(ids, rows.numbers)
-            rows.note(UNSEEN_CLASS, unknown and sum(cell in unknown for cell in cells))
-            if head.multi:
-                if spec.assumed and not (head.vector or rows.inferring):
-                    _refuse_repeats(rows, head, cells, ids)
-                ids = _with_empty_cells(rows, spec, ids)
-            if unknown is not None:
-                rows.put(unseen_column(index), _unseen_names(head, cells, unknown, None if spec.transform else names))
-            rows.put(label_column(index), ids)
+            ids = put_labels(rows, spec, head, index, keeps_unseen=self.mode.inferring)
             present.append(ids.is_valid().to_numpy(zero_copy_only=False))
-        rows.keep(
-            (np.any if self.partial_labels else np.all)(present, axis=0) | (rows.split == "test"), "labels", NO_LABEL
-        )
+        is_labelled = np.any(present, axis=0) if self.partial_labels else np.all(present, axis=0)
+        rows.keep(is_labelled | (rows.split == "test"), "labels", NO_LABEL)
 
     @property
     def _label_maker(self) -> LabelColumns:
@@ -315,7 +162,8 @@ class LabelledTexts(Task):
 
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
         features = Features(dict.fromkeys(self.reads.inputs, Value("string")))
-        features.update(self._label_maker.features if label_column(0) in selected.names else {})
+        if label_column(0) in selected.names:
+            features.update(self._label_maker.features)
         return features
 
     def _labels(self, batch: TextBatch, counts: SplitCounts) -> dict[str, Any]:
@@ -330,13 +178,13 @@ class LabelledTexts(Task):
         return Finished(dict(zip(self.reads.inputs, batch.arrays(), strict=True)) | self._labels(batch, counts))
 
     def _batch_labels(self, columns: dict[str, pa.Array]) -> dict[str, Any]:
-        sparse = {
-            head.name: len(head.classes)
-            for spec, head in zip(self.head_specs, self.heads, strict=False)
-            if spec.sparse and head.multi
-        }
-        name, missing = self.heads[0].name if self.heads else "", IGNORED if self.partial_labels else np.nan
-        return {"labels": _as_arrays(next(iter(columns.values())), sparse, missing, name)} if columns else {}
+        if not columns:
+            return {}
+        pairs = zip(self.head_specs, self.heads, strict=False)
+        widths = {head.name: len(head.classes) for spec, head in pairs if spec.sparse and head.multi}
+        name = self.heads[0].name if self.heads else ""
+        missing = IGNORED if self.partial_labels else np.nan
+        return {"labels": label_arrays(next(iter(columns.values())), widths, missing, name)}
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         # Users rename `label` for a model.
@@ -347,12 +195,7 @@ class LabelledTexts(Task):
         heads = self.heads
         if not heads:
             raise InputError("There is nothing to decode: this controller has no label_names.", "label_names")
-        logits = getattr(logits, "logits", getattr(logits, "predictions", logits))
-        if len(heads) == 1:
-            logits = {heads[0].name: logits}
-        if not isinstance(logits, Mapping) or any(head.name not in logits for head in heads):
-            raise InputError(f"With several heads, logits is a dict with the keys {[head.name for head in heads]}.")
-        scores = [as_numpy(logits[head.name]) for head in heads]
+        scores = _logits_by_head(logits, heads)
         if rows is not None or (encoder and encoder.options.stride is not None):
             scores = [mean_of_windows(values, rows) for values in scores]
         if isinstance(threshold, Mapping) and threshold.keys() <= {head.name for head in heads}:
@@ -392,6 +235,6 @@ class Classification(LabelledTexts):
         if encoder is None:
             return Finished(columns)
         tokens, rows = encoder.encode(batch.columns, counts)
-        windowed = self.reads.inputs[encoder.strategy == "only_second"]
+        windowed = self.reads.inputs[1 if encoder.strategy == "only_second" else 0]
         texts = in_first_windows({windowed: columns.pop(windowed)}, rows, encoder)
         return Finished(taken(columns, rows) | texts | tokens, rows)

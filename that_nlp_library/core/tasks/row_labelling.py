@@ -17,12 +17,13 @@ from ..read.source import SlicedSource, Source
 from .class_checks import refuse_missing_markers, refuse_other_kinds
 from .class_names import is_whole_number
 from .head_specs import HeadSpec
-from .heads import Head, class_names_of, tidy
+from .heads import Head, class_names_of, declared_head, tidy
 from .labelling import Labelling, Where
 from .multilabel import as_list, vector_width
 
 # %% ../../../nbs/core/tasks/row_labelling.ipynb #05a5d9c1
 def _vector_width(source: Source, spec: HeadSpec) -> int | None:
+    "The width of the column's multi-hot vectors, if its first rows are such."
     feature = source.features.get(spec.name)
     is_numbers = re.match("u?int|float|bool", getattr(getattr(feature, "feature", None), "dtype", ""))
     if spec.name not in source.columns or spec.transform or class_names_of(feature):
@@ -56,7 +57,7 @@ class RowLabelling(Labelling):
     def new_heads(self, source: Source) -> tuple[Head, ...]:
         heads = []
         for spec in self.specs:
-            head = Head.declared(spec, source.features.get(spec.name), _vector_width(source, spec))
+            head = declared_head(spec, source.features.get(spec.name), _vector_width(source, spec))
             if spec.regression or (head.open and _holds_numbers(source, spec.name)):
                 head.missing = {*head.missing, *MISSING_WORDS}
             heads.append(head)

@@ -39,6 +39,7 @@ from .candidates import NO_LABEL, Candidates
 from .finished import IGNORED, Finished, in_first_windows, token_features, with_example
 from .gold import Gold, named_labels
 from .heads import Head, label_column, tidy, unseen_column
+from .label_encoding import count_classes
 from .labelling import Labelling
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
@@ -315,7 +316,7 @@ class Spans(Tagging):
         if rows.inferring:
             unseen = [[span[3] for span in spans or ()] for spans in checked]
             rows.put(unseen_column(0), pa.array(unseen, pa.list_(pa.string())))
-        self.heads[0].note_first_rows(ids, rows.numbers)
+        count_classes(self.heads[0], ids, rows.numbers)
 
     def begin(self, selected: pa.Table) -> TextBatch:
         def spans() -> Iterator[list[tuple[int, int]]]:

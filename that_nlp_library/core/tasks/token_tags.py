@@ -36,7 +36,6 @@ from .finished import IGNORED, Finished, in_first_windows, token_features, with_
 from .gold import Gold, named_labels
 from that_nlp_library.core.tasks.heads import (
     Head,
-    LabelColumns,
     UnknownClass,
     class_names_of,
     label_column,
@@ -44,6 +43,8 @@ from that_nlp_library.core.tasks.heads import (
     tidy,
     unseen_column,
 )
+from .label_columns import LabelColumns
+from .label_encoding import count_classes
 from .labelling import Labelling, Where
 from that_nlp_library.core.tasks.on_tokens import (
     DELETED,
@@ -300,7 +301,7 @@ class TokenTags(Tagging):
             self.skips and not rows.inferring,
         )
         rows.put(label_column(0), ids := _tag_ids(rows, rows.added()[label_column(0)], self))
-        self.heads[0].note_first_rows(ids, rows.numbers)
+        count_classes(self.heads[0], ids, rows.numbers)
         rows.note(STRAY_INSIDE, _stray_insides(ids, self.heads[0]))
         rows.keep(ids.is_valid().to_numpy(zero_copy_only=False) | (rows.split == "test"), "labels", NO_LABEL)
 
