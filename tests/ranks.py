@@ -172,6 +172,26 @@ def compare_with_trainer(rank, world_size, folder, pipe):
     dist.barrier()
 
 
+def logged_metrics(folder):
+    """The metrics that TextTrainer logs on streams, for seven rows in batches of two."""
+    found = {}
+    for task in ("heads", "tags", "answers", "texts", "completion"):
+        tdc = tiny_training.declared(folder, task, kind=TextDataControllerStreaming)
+        writing = {"predict_with_generate": task == "completion", "generation_max_length": 3}
+        args = tiny_training.arguments(folder / "out", max_steps=1, per_device_eval_batch_size=2, **writing)
+        logged = TextTrainer(tiny_training.new_model(folder, task, tdc), args, controller=tdc).evaluate()
+        found |= {
+            f"{task} {name}": value for name, value in logged.items() if not name.endswith(("loss", "time", "second"))
+        }
+    return found
+
+
+def evaluate_in_training(rank, world_size, folder, pipe):
+    join(rank, world_size, folder)
+    pipe.send(logged_metrics(folder))
+    dist.barrier()
+
+
 def share_a_model(rank, world_size, folder, pipe):
     """Sends the batches of each half of a tensor-parallel model, and what is gathered from them."""
     join(rank, world_size, folder)

@@ -121,6 +121,15 @@ def test_two_ranks_train_as_a_plain_trainer_and_weigh_as_one_rank(tiny):
     assert torch.allclose(2 * torch.tensor(first["budget"]), under_budget, atol=1e-5)  # a full step is twice as large
 
 
+def test_two_ranks_log_the_metrics_of_one(tiny):
+    first, second = launch(ranks.evaluate_in_training, 2, tiny)
+    with torch.random.fork_rng():
+        alone = ranks.logged_metrics(tiny)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert {"tags eval_f1", "completion eval_perplexity", "completion eval_chrf"} <= alone.keys()
+    assert first == second == pytest.approx(alone, rel=1e-4, abs=1e-4)
+
+
 def test_the_processes_of_one_model_get_the_same_batches(tiny):
     first, second = launch(ranks.share_a_model, 2, tiny)
     assert first == second and len(first["trainer"]) == len(first["own"]) == 7
