@@ -108,43 +108,54 @@ def in_a_fresh_process(work, tmp_path):
     return json.loads(result.read_text())
 
 
+def from_each_release(file, use, tmp_path):
+    """What `use` gives for the pickle `file`, which must be the same for each release that wrote it."""
+    paths = [FOLDER.parent / release / "pickles" / file for release in ("released_1", "released_2")]
+    first, second = in_a_fresh_process(lambda: [use(path) for path in paths], tmp_path)
+    assert first == second
+    return first
+
+
 @pytest.mark.parametrize("name", cases(STEPS))
 def test_a_pickled_step(name, tmp_path):
-    path, texts, keywords = FOLDER / "pickles" / f"{name}.pkl", released.TEXTS, STEPS[name]["keywords"]
+    texts, keywords = released.TEXTS, STEPS[name]["keywords"]
 
-    def outputs():
+    def outputs(path):
         steps = pickle.loads(path.read_bytes())
         return [[step(text, **given) for text in texts] for step, given in zip(steps, keywords, strict=True)]
 
-    assert in_a_fresh_process(outputs, tmp_path) == STEPS[name]["outputs"]
+    assert from_each_release(f"{name}.pkl", outputs, tmp_path) == STEPS[name]["outputs"]
 
 
 def test_a_pickled_vocab(tmp_path):
-    path, texts = FOLDER / "pickles" / "vocab.pkl", released.TEXTS
+    texts = released.TEXTS
 
-    def outputs():
+    def outputs(path):
         words = pickle.loads(path.read_bytes())
         return {"tokens": words.get_itos(), "ids": words.as_tokenizer().encode_batch(texts)}
 
-    assert in_a_fresh_process(outputs, tmp_path) == WORDS["vocab"]
+    assert from_each_release("vocab.pkl", outputs, tmp_path) == WORDS["vocab"]
 
 
 def test_a_pickled_word_tokenizer(tmp_path):
-    path, texts = FOLDER / "pickles" / "word_tokenizer.pkl", released.TEXTS
-    ids = in_a_fresh_process(lambda: pickle.loads(path.read_bytes()).encode_batch(texts), tmp_path)
-    assert ids == WORDS["vocab"]["ids"]
+    texts = released.TEXTS
+
+    def outputs(path):
+        return pickle.loads(path.read_bytes()).encode_batch(texts)
+
+    assert from_each_release("word_tokenizer.pkl", outputs, tmp_path) == WORDS["vocab"]["ids"]
 
 
 def test_a_pipeline_saved_by_torch(tmp_path):
-    path, texts = FOLDER / "pickles" / "pipeline.pt", released.TEXTS
+    texts = released.TEXTS
 
-    def outputs():
+    def outputs(path):
         import torch
 
         pipeline = torch.load(path, weights_only=False)
         return [[pipeline(text).tolist() for text in texts], pipeline.as_tokenizer().encode_batch(texts)]
 
-    assert in_a_fresh_process(outputs, tmp_path) == [WORDS["vocab"]["ids"]] * 2
+    assert from_each_release("pipeline.pt", outputs, tmp_path) == [WORDS["vocab"]["ids"]] * 2
 
 
 def test_a_saved_vocab():

@@ -108,8 +108,8 @@ def _compute(
     return Run(plan.heads, selected, tables, tally, names), slots
 
 # %% ../../../nbs/core/controller/memory_rows.ipynb #cd13f0b9
-class MemoryRows(Rows):
-    "The rows of `TextDataController`."
+class _ProcessedRows(Rows):
+    "Rows that are made all at once, and kept as the current run."
 
     _run: Run | None = None
 
@@ -172,6 +172,10 @@ class MemoryRows(Rows):
                 self._run.selected.pop(split, None)
                 self._run.tables[split] = spool(dataset.with_format("arrow").iter(BLOCK_ROWS), dataset.data.schema)
         return self._run
+
+# %% ../../../nbs/core/controller/memory_rows.ipynb #1e955b2b
+class MemoryRows(_ProcessedRows):
+    "The rows of `TextDataController`."
 
     @property
     def has_train_texts(self) -> bool:

@@ -40,7 +40,10 @@ _OPTIONS_1 = "max_length truncation padding pack".split()
 
 def identity_of_format_1(plan: Plan, split: str, data: str) -> str | None:
     "The identity that a loader state of format 1 has for the same rows."
-    spec, task, encoder, newer = plan.spec, plan.spec.task, plan.tokenizing, set()
+    spec = plan.spec
+    task = spec.task
+    encoder = plan.tokenizing
+    newer: set[str] = set()
 
     def stand_in(value: Any, module: str, names: list[str], **others: Any) -> StandIn:
         newer.update(given_fields(value).keys() - {"task", *names})
