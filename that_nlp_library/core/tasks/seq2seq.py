@@ -45,7 +45,8 @@ def generated_ids(outputs: Any) -> list[list[int]]:
     "The ids of each row, from what `generate` or a `Trainer` returns. -100 is padding."
     outputs = getattr(outputs, "sequences", getattr(outputs, "predictions", outputs))
     rows = [row.tolist() if hasattr(row, "tolist") else row for row in outputs]
-    rows = [rows] if rows and isinstance(rows[0], int) else rows
+    if rows and isinstance(rows[0], int):  # the ids of a single row
+        rows = [rows]
     if not all(isinstance(row, list | tuple) and all(isinstance(token, int) for token in row) for row in rows):
         raise InputError("For this task decode takes generated ids, one row for each input, and not logits.")
     return [[token for token in row if token >= 0] for row in rows]
@@ -70,6 +71,24 @@ def _language(rows: Candidates, name: str, is_needed: bool) -> pa.Array:
         raise InputError(f"There is no column {name!r} in {rows.source.name}, nor in its {_TRANSLATION!r}{keys}.")
     return pa.array([cell.get(name) if isinstance(cell, Mapping) else None for cell in cells], pa.string())
 
+
+def _text_column(rows: Candidates, name: str, is_needed: bool, of_lists: Callable[[Any], Any]) -> Any:
+    "The column or the language `name`. If it holds lists of texts, it goes through `of_lists`."
+    if name not in rows:
+        return _language(rows, name, is_needed)
+    kind = rows.table[name].type
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return of_lists(rows.taken(rows.whole_column(name, pa.list_(pa.string()))))
+    return rows.taken(rows.whole_column(name, pa.string()))
+
+
+def _joined(lists: Any) -> Any:
+    return pc.binary_join(lists, " ")
+
+
+def _firsts(lists: Any) -> Any:
+    return pc.binary_join(pc.list_slice(lists, 0, 1), "")
+
 # %% ../../../nbs/core/tasks/seq2seq.ipynb #25e6abb8
 def _too_long(targets: list[str], writer: Encoder) -> Any:
     return writer.tokens(targets).ids.lengths + len(writer.template.special_ids) > (writer.limit or np.inf)
@@ -80,14 +99,47 @@ def _without_eos(labels: pa.Array, is_cut: Any, eos_id: int | None) -> pa.Array:
     ends_in_eos = rows.values[rows.offsets[1:] - 1] == eos_id
     return rows.truncated(np.where(is_cut & ends_in_eos, rows.lengths - 1, rows.lengths), "right").to_arrow(pa.int32())
 
-# %% ../../../nbs/core/tasks/seq2seq.ipynb #e94d911d
-_SOURCE, _TARGET = f"{HIDDEN}_source", f"{HIDDEN}_target"
-_REFERENCES = f"{HIDDEN}_references"  # all targets of a row, where the column holds lists
-CUT_TARGETS, UNKNOWN_TARGETS, TARGET_TOKENS = "targets cut by truncation", "unknown tokens in targets", "target tokens"
+# %% ../../../nbs/core/tasks/seq2seq.ipynb #1fbb4eb5
+CUT_TARGETS = "targets cut by truncation"
+UNKNOWN_TARGETS = "unknown tokens in targets"
+TARGET_TOKENS = "target tokens"
 LONG_TARGET = "too long a target"
 _SURELY_TOO_MANY = 2000  # unknown tokens in one batch, for which a stream need not wait for the end of its pass
 
 
+def _target_encoder(task: "Seq2Seq", encoder: TransformersEncoder) -> TransformersEncoder:
+    "The encoder of the targets."
+    by_default = encoder.tokenizer.model_max_length if task.edition > 2 else encoder.limit
+    is_limited = encoder.options.truncation not in (False, "do_not_truncate") and encoder.length is not None
+    return encoder.for_targets(task.max_target_length or (by_default if is_limited else None))
+
+
+def _labels(task: "Seq2Seq", targets: list[str], encoder: TransformersEncoder, counts: SplitCounts) -> pa.Array:
+    "The ids of `targets`."
+    writer = _target_encoder(task, encoder)
+    seen = Tally()
+    labels = writer.encode([targets], seen.of(""))[0]["input_ids"]
+    sizes = seen.histograms["", LENGTHS]
+    cut = sum(rows for size, rows in sizes.items() if writer.limit and size > writer.limit)
+    counts.note(CUT_TARGETS, cut)
+    if cut and task.max_target_length is None and task.edition > 2:
+        labels = _without_eos(labels, _too_long(targets, writer), encoder.eos_id)
+    if counts.split != "test":
+        specials = len(writer.template.special_ids)
+        total = sum((size - specials) * rows for size, rows in sizes.items())
+        unknown = seen.notes["", UNKNOWN_TOKENS]
+        counts.note(UNKNOWN_TARGETS, unknown)
+        counts.note(TARGET_TOKENS, total)
+        if unknown >= _SURELY_TOO_MANY and unknown > 2 * task.max_unknown * total:
+            task.traits.check_counts({UNKNOWN_TARGETS: unknown, TARGET_TOKENS: total})
+    return labels
+
+# %% ../../../nbs/core/tasks/seq2seq.ipynb #5021d069
+_SOURCE = f"{HIDDEN}_source"
+_TARGET = f"{HIDDEN}_target"
+_REFERENCES = f"{HIDDEN}_references"  # all targets of a row, where the column holds lists
+
+# %% ../../../nbs/core/tasks/seq2seq.ipynb #e94d911d
 @dataclass(frozen=True)
 class Seq2Seq(Task):
     "A source text and the target that a model should write."
@@ -126,10 +178,9 @@ class Seq2Seq(Task):
                 raise
             needed = [_TRANSLATION, *(name for name in wanted.needed if name not in (self.source, self.target))]
             optional = [name for name in wanted.optional if name != self.target]
+            in_one_column = wanted._replace(needed=needed, optional=optional, nested=[_TRANSLATION])
             try:
-                return super().open(
-                    inp, wanted._replace(needed=needed, optional=optional, nested=[_TRANSLATION]), options
-                )
+                return super().open(inp, in_one_column, options)
             except InputError:
                 raise missing from None
 
@@ -141,60 +192,31 @@ class Seq2Seq(Task):
     def labelling(self) -> Labelling:
         return Labelling(targets=[_TARGET])
 
-    def _column(self, rows: Candidates, name: str, of_list: Callable[[Any], Any]) -> Any:
-        if name not in rows:
-            return _language(rows, name, name == self.source or rows.split != "test")
-        kind = rows.table[name].type
-        if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-            return of_list(rows.taken(rows.whole_column(name, pa.list_(pa.string()))))
-        return rows.taken(rows.whole_column(name, pa.string()))
-
     def screen(self, rows: Candidates) -> None:
-        sources = self._column(rows, self.source, lambda lists: pc.binary_join(lists, " ")).fill_null("")
+        sources = _text_column(rows, self.source, True, _joined).fill_null("")
         rows.put(_SOURCE, sources)
         rows.keep((pc.binary_length(sources).to_numpy() > 0) | rows.inferring, "text present", NO_TEXT)
-        if self.target in rows or self.source not in rows:
-            targets = self._column(rows, self.target, lambda lists: pc.binary_join(pc.list_slice(lists, 0, 1), ""))
-            rows.put(_TARGET, targets := targets.fill_null(""))
-            references = pa.nulls(len(rows), pa.list_(pa.string()))
-            if self.target in rows and pa.types.is_nested(rows.table[self.target].type):
-                references = self._column(rows, self.target, lambda lists: lists)
-            if self.edition > 2:
-                rows.put(_REFERENCES, references)
-            rows.keep((pc.binary_length(targets).to_numpy() > 0) | (rows.split == "test"), "labels", NO_LABEL)
+        if self.source in rows and self.target not in rows:
+            return
+        is_test = rows.split == "test"
+        targets = _text_column(rows, self.target, not is_test, _firsts).fill_null("")
+        rows.put(_TARGET, targets)
+        references = pa.nulls(len(rows), pa.list_(pa.string()))
+        if self.target in rows and pa.types.is_nested(rows.table[self.target].type):
+            references = _text_column(rows, self.target, not is_test, lambda lists: lists)
+        if self.edition > 2:
+            rows.put(_REFERENCES, references)
+        rows.keep((pc.binary_length(targets).to_numpy() > 0) | is_test, "labels", NO_LABEL)
 
     def texts(self, selected: pa.Table) -> list[pa.ChunkedArray]:
         return [selected[_SOURCE]]
 
     def features(self, selected: pa.Schema, encoder: Encoder | None) -> Features:
         labelled = _TARGET in selected.names
-        texts = dict.fromkeys([self.source, self.target][: 1 + labelled], Value("string"))
-        return Features(texts | (token_features(encoder, *["labels"] * labelled) if encoder else {}))
-
-    def _writer(self, encoder: TransformersEncoder) -> TransformersEncoder:
-        "The encoder of the targets."
-        by_default = encoder.tokenizer.model_max_length if self.edition > 2 else encoder.limit
-        is_limited = encoder.options.truncation not in (False, "do_not_truncate") and encoder.length is not None
-        return encoder.for_targets(self.max_target_length or (by_default if is_limited else None))
-
-    def _labels(self, targets: list[str], encoder: TransformersEncoder, counts: SplitCounts) -> pa.Array:
-        writer = self._writer(encoder)
-        seen = Tally()
-        labels = writer.encode([targets], seen.of(""))[0]["input_ids"]
-        sizes = seen.histograms["", LENGTHS]
-        cut = sum(rows for size, rows in sizes.items() if size > (writer.limit or size))
-        counts.note(CUT_TARGETS, cut)
-        specials = len(writer.template.special_ids)
-        if cut and self.max_target_length is None and self.edition > 2:
-            labels = _without_eos(labels, _too_long(targets, writer), encoder.eos_id)
-        if counts.split != "test":
-            unknown = seen.notes["", UNKNOWN_TOKENS]
-            noted = {UNKNOWN_TARGETS: unknown, TARGET_TOKENS: sum((size - specials) * n for size, n in sizes.items())}
-            for what, count in noted.items():
-                counts.note(what, count)
-            if unknown >= _SURELY_TOO_MANY and unknown > 2 * self.max_unknown * noted[TARGET_TOKENS]:
-                self.traits.check_counts(noted)
-        return labels
+        features = Features(dict.fromkeys([self.source, self.target] if labelled else [self.source], Value("string")))
+        if encoder:
+            features.update(token_features(encoder, "labels") if labelled else token_features(encoder))
+        return features
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
         columns = {self.source: batch.arrays()[0]}
@@ -207,11 +229,11 @@ class Seq2Seq(Task):
             return Finished(columns)
         rows = None
         if encoder.drops and not self.mode.inferring:
-            fits = ~_too_long(strings_of(columns[self.target]), self._writer(encoder))
+            fits = ~_too_long(strings_of(columns[self.target]), _target_encoder(self, encoder))
             counts.drop(LONG_TARGET, fits)
             rows = np.flatnonzero(fits)
             columns = taken(columns, rows)
-        return Finished(columns | {"labels": self._labels(strings_of(columns[self.target]), encoder, counts)}, rows)
+        return Finished(columns | {"labels": _labels(self, strings_of(columns[self.target]), encoder, counts)}, rows)
 
     def batch_format(self, encoder: Encoder, columns: Collection[str]) -> BatchFormat:
         return BatchFormat(encoder.fills | {"labels": IGNORED}, encoder.tokenizer.padding_side)

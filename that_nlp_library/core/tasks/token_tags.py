@@ -34,6 +34,7 @@ from ..read.written_lists import parsed
 from .candidates import NO_LABEL, NO_TEXT, Candidates
 from .finished import IGNORED, Finished, in_first_windows, token_features, with_example
 from .gold import Gold, named_labels
+from .head_specs import HeadSpec
 from that_nlp_library.core.tasks.heads import (
     Head,
     UnknownClass,
@@ -66,8 +67,9 @@ from .text_batch import TextBatch
 from ..tokens.encoder import Encoder, TransformersEncoder
 from ..tokens.truncation import Cut
 
-# %% ../../../nbs/core/tasks/token_tags.ipynb #5c6d26e2
+# %% ../../../nbs/core/tasks/token_tags.ipynb #1dda5bfe
 def _is_conll(inp: Any, options: ReadOptions) -> bool:
+    "Whether `inp` is CoNLL that neither its ending nor `options` says to be so."
     paths = inp if isinstance(inp, list | tuple) else [inp]
     if options.format or options.sep not in (None, "\t", " "):
         return False
@@ -79,7 +81,7 @@ def _is_conll(inp: Any, options: ReadOptions) -> bool:
         return False
     return looks_like_conll(first_lines(InputFile(files[0], options)))
 
-
+# %% ../../../nbs/core/tasks/token_tags.ipynb #5c6d26e2
 def _lists(rows: Candidates, name: str, skips: bool) -> pa.Array:
     "The column `name` as flat lists, also if they are written as text."
     cells = rows.taken(rows.table[name]).combine_chunks()
@@ -94,9 +96,8 @@ def _lists(rows: Candidates, name: str, skips: bool) -> pa.Array:
         cells = array_of([value for value in values if isinstance(value, list | None)], name, rows.source.name)
     if cells.null_count == len(cells):
         return pa.nulls(len(cells), pa.list_(pa.string()))
-    if not (pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type)) or pa.types.is_nested(
-        cells.type.value_type
-    ):
+    is_list = pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type)
+    if not is_list or pa.types.is_nested(cells.type.value_type):
         at = pc.index(cells.is_valid(), True).as_py()
         raise InputError(
             f"TokenTags needs a flat list in {name!r}, but {rows.describe(int(rows.numbers[at]))} (counting from 0) "
@@ -104,6 +105,15 @@ def _lists(rows: Candidates, name: str, skips: bool) -> pa.Array:
             "derive",
         )
     return cells
+
+
+def _refuse_unequal(rows: Candidates, words: pa.Array, tags: pa.Array, skips: bool) -> None:
+    "Raise for a row whose words and tags differ in number, or with `skips` drop it."
+    sizes = words.value_lengths().to_numpy()
+    counts = tags.value_lengths().fill_null(-1).to_numpy()
+    unequal = np.flatnonzero((counts != sizes) & (counts >= 0)).tolist()
+    fix = "it has {} words and {} tags. Give each word one tag."
+    rows.refuse({at: ("words and tags of unequal length", fix.format(sizes[at], counts[at])) for at in unequal}, skips)
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #2470108b
 def _on_all_tokens(tags: NDArray[Any], by_word: Ragged, head: Head) -> NDArray[np.int32]:
@@ -120,6 +130,7 @@ def _on_all_tokens(tags: NDArray[Any], by_word: Ragged, head: Head) -> NDArray[n
 
 
 def _on_first_tokens(values: NDArray[Any], by_word: Ragged, fill: int) -> NDArray[np.int32]:
+    "Each word's value on its first token, and `fill` on the others."
     spread = np.full(len(by_word.values), fill, np.int32)
     has_tokens = by_word.lengths > 0
     spread[by_word.offsets[:-1][has_tokens]] = values[has_tokens]
@@ -136,29 +147,38 @@ def _stray_insides(ids: pa.Array, head: Head) -> int:
     before[starts[starts < len(flat)]] = -1
     return int(np.count_nonzero(np.char.startswith(names, "I-")[flat] & (before != kinds[flat])))
 
+# %% ../../../nbs/core/tasks/token_tags.ipynb #b9247880
+_UNKNOWN = "-"  # spaCy's tag for a word that nobody annotated
+
+
+def _tag_id(tag: Any, spec: HeadSpec, head: Head, stored: list[str] | None) -> int | None:
+    "The id of one tag; None if it stands for no label. `stored` are the names of the column's `ClassLabel`."
+    if tag in (-1, IGNORED):
+        return None
+    if stored and isinstance(tag, int):
+        tag = stored[tag]
+    tag = tidy(spec.transform.fn(tag) if spec.transform else tag)
+    if tag is None:
+        return None
+    if head.open or head.knows(tag):
+        return head.id_of(tag)
+    if tag == _UNKNOWN and has_prefixes(head.classes):
+        return None
+    return head.id_of(tag, head.classes)
+
 # %% ../../../nbs/core/tasks/token_tags.ipynb #b13bdecd
 def _tag_ids(rows: Candidates, tags: pa.Array, task: Tagging) -> pa.Array:
     "The ids of lists of tags; null for a word that has no label."
-    (spec,), (head,) = task.head_specs, task.heads
+    (spec,) = task.head_specs
+    (head,) = task.heads
     distinct = tags.flatten().dictionary_encode()
     stored = class_names_of(rows.feature(spec.name))
-
-    def id_of(tag: Any) -> int | None:
-        if tag in (-1, IGNORED):
-            return None
-        tag = stored[tag] if stored and isinstance(tag, int) else tag
-        tag = tidy(spec.transform.fn(tag) if spec.transform else tag)
-        if head.open or head.knows(tag):
-            return None if tag is None else head.id_of(tag)
-        return (
-            None if tag is None or (tag == _UNKNOWN and has_prefixes(head.classes)) else head.id_of(tag, head.classes)
-        )
 
     ids: list[int | None] = []
     unseen = {}
     for number, tag in enumerate(distinct.dictionary.to_pylist()):
         try:
-            ids.append(id_of(tag))
+            ids.append(_tag_id(tag, spec, head, stored))
         except Exception as error:
             places = pc.list_parent_indices(tags).filter(pc.equal(distinct.indices, number))
             if not (rows.inferring and isinstance(error, UnknownClass)):
@@ -173,6 +193,15 @@ def _tag_ids(rows: Candidates, tags: pa.Array, task: Tagging) -> pa.Array:
         rows.put(unseen_column(0), pa.ListArray.from_arrays(offsets, names))
     return pa.ListArray.from_arrays(offsets, pa.array(ids, pa.int32()).take(distinct.indices), mask=tags.is_null())
 
+# %% ../../../nbs/core/tasks/token_tags.ipynb #0991cbc7
+def _edited_words(batch: WordBatch, raw: pa.Array) -> tuple[pa.Array, Ragged]:
+    "The words of each row after the steps, and the number of each among the `raw` ones."
+    if batch.words is not None:
+        return pa.array(batch.words, raw.type), Ragged.from_lists(batch.raw_numbers)
+    sizes = raw.value_lengths().to_numpy()
+    offsets = offsets_of(sizes)
+    return raw, Ragged((np.arange(offsets[-1]) - np.repeat(offsets[:-1], sizes)).astype(np.int32), offsets)
+
 
 def _moved_tags(given: pa.Array, numbers: Ragged) -> pa.Array:
     "The ids of the edited words, which have these `numbers` among the raw ones."
@@ -181,12 +210,10 @@ def _moved_tags(given: pa.Array, numbers: Ragged) -> pa.Array:
     ids = given.flatten().take(pa.array(firsts + numbers.values, mask=unknown))
     return pa.ListArray.from_arrays(pa.array(numbers.offsets, pa.int32()), ids)
 
-
-_UNKNOWN = "-"  # spaCy's tag for a word that nobody annotated
-_TOKENLESS = "words that have no token"
-_PARTS = "most parts of a word"  # a fact about train: 2 if a word holds a space
-
 # %% ../../../nbs/core/tasks/token_tags.ipynb #d9fdb977
+_TOKENLESS = "words that have no token"
+
+
 def _tokenized(
     words: pa.Array,
     numbers: Ragged,
@@ -220,7 +247,7 @@ def _tokenized(
         counts.note(LOST_TO_TRUNCATION, np.count_nonzero((by_word.lengths > 0) & (tags >= 0)) - trained)
     return Finished(tokens | {"labels": encoder.beside([labels], IGNORED).to_arrow(pa.int32())}, cut.rows)
 
-
+# %% ../../../nbs/core/tasks/token_tags.ipynb #772fee4e
 def _with_blanks_filled(tags: list[Any], words: pa.Array, was_cut: bool, encoder: Encoder | None) -> list[Any]:
     "`tags` with O for each word that has no token or that a step deleted. One that was cut off stays None."
     if was_cut and isinstance(encoder, TransformersEncoder):
@@ -229,7 +256,12 @@ def _with_blanks_filled(tags: list[Any], words: pa.Array, was_cut: bool, encoder
     return ["O" if tag is None else tag for tag in tags]
 
 # %% ../../../nbs/core/tasks/token_tags.ipynb #0bee2613
+_PARTS = "most parts of a word"  # a fact about train: 2 if a word holds a space
+
+
 class _WordLabelling(TagLabelling):
+    "One head with a tag for each word."
+
     unit = "word"
     task: "TokenTags"
 
@@ -291,16 +323,11 @@ class TokenTags(Tagging):
         rows.keep((sizes > 0) | rows.inferring, "text present", NO_TEXT)
         if self.tags not in rows:
             return
-        rows.put(label_column(0), tags := _lists(rows, self.tags, self.skips))
-        sizes = rows.added()[WORDS].value_lengths().to_numpy()
-        counts = tags.value_lengths().fill_null(-1).to_numpy()
-        unequal = np.flatnonzero((counts != sizes) & (counts >= 0)).tolist()
-        fix = "it has {} words and {} tags. Give each word one tag."
-        rows.refuse(
-            {at: ("words and tags of unequal length", fix.format(sizes[at], counts[at])) for at in unequal},
-            self.skips and not rows.inferring,
-        )
-        rows.put(label_column(0), ids := _tag_ids(rows, rows.added()[label_column(0)], self))
+        tags = _lists(rows, self.tags, self.skips)
+        rows.put(label_column(0), tags)  # so that they lose the rows that are dropped next
+        _refuse_unequal(rows, rows.added()[WORDS], tags, self.skips and not rows.inferring)
+        ids = _tag_ids(rows, rows.added()[label_column(0)], self)
+        rows.put(label_column(0), ids)
         count_classes(self.heads[0], ids, rows.numbers)
         rows.note(STRAY_INSIDE, _stray_insides(ids, self.heads[0]))
         rows.keep(ids.is_valid().to_numpy(zero_copy_only=False) | (rows.split == "test"), "labels", NO_LABEL)
@@ -325,14 +352,8 @@ class TokenTags(Tagging):
 
     def finish(self, batch: TextBatch, encoder: Encoder | None, counts: SplitCounts) -> Finished:
         assert isinstance(batch, WordBatch)
-        words = raw = batch.table[WORDS].combine_chunks()
-        if batch.words is None:
-            sizes = raw.value_lengths().to_numpy()
-            offsets = offsets_of(sizes)
-            numbers = Ragged((np.arange(offsets[-1]) - np.repeat(offsets[:-1], sizes)).astype(np.int32), offsets)
-        else:
-            words = pa.array(batch.words, raw.type)
-            numbers = Ragged.from_lists(batch.raw_numbers)
+        raw = batch.table[WORDS].combine_chunks()
+        words, numbers = _edited_words(batch, raw)
         columns = {self.words: words, raw_column(self.words): raw}
         tags = None
         if label_column(0) in batch.table.column_names:
