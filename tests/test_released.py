@@ -1,4 +1,4 @@
-"""Saves, loader states and pickles that release 0.1.0 wrote still open, and give the rows that they gave then.
+"""Saves, loader states and pickles that each release wrote still open, and give the rows that they gave then.
 
 Only public names are used here, so that moving the library's inner modules never calls for a change to this file.
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 import datasets
 import pytest
 from fixtures.format_2 import write as format_2
+from fixtures.format_3 import write as format_3
 from fixtures.released_1 import write as released
 from fixtures.released_2 import write as released_2
 from processes import finish, start
@@ -225,3 +226,20 @@ def test_an_older_epoch_can_be_left_again_and_the_next_is_new(kind, name, expect
     for loader in older, new:
         loader.set_epoch(2)
     assert released_2.batches(older) == released_2.batches(new)
+
+
+@pytest.fixture
+def expected_3(monkeypatch):
+    monkeypatch.chdir(FOLDER.parent / "format_3")
+    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("folder", [*format_3.SAVES, *(f"prepared/{name}" for name in format_3.PREPARED)])
+def test_a_folder_and_a_state_of_format_3(folder, expected_3):
+    expected = expected_3[folder]
+    assert format_3.seen(format_3.load(folder), folder, expected["state"]) == expected["seen"]
+
+
+@pytest.mark.usefixtures("needs_text_trainer")
+def test_a_saved_model_with_two_heads(expected_3):
+    assert format_3.stars_by("two_heads") == pytest.approx(expected_3["two_heads"], abs=1e-5)
