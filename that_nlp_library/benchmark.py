@@ -114,7 +114,8 @@ def _drain(batches: Iterable[Any]) -> int:
 
 
 def _plain(corpus: Corpus, tokenizer: Any, full: bool = True, loading: bool = False) -> Iterator[str]:
-    plain, rows = Plain(corpus, tokenizer, full), corpus.load()
+    plain = Plain(corpus, tokenizer, full)
+    rows = corpus.load()
     yield "set up"
     prepared = plain.eager(rows)
     yield "process"
@@ -133,7 +134,8 @@ def _plain_stream(corpus: Corpus, tokenizer: Any) -> Iterator[str]:
 def _eager(
     corpus: Corpus, tokenizer: Any, steps: str = "built-in", loading: bool = False, **more: Any
 ) -> Iterator[str]:
-    arguments, rows = _arguments(corpus, steps) | more, corpus.load()
+    arguments = _arguments(corpus, steps) | more
+    rows = corpus.load()
     yield "set up"
     tdc = TextDataController(rows, **arguments)
     tdc.process_and_tokenize(tokenizer, max_length=512)
@@ -172,8 +174,11 @@ def compare_tasks(
         return measure(partial(job, on, tokenizer, *args, **kwargs))
 
     def one_round(folder: str) -> dict[str, tuple[float, float]]:
-        plain, ours, one = run(_plain, loading=True), run(_eager, loading=True), replace(corpus, copies=1)
-        plain_stream, (plain_rerun, rerun) = run(_plain_stream)["epoch"], reruns(folder)
+        plain = run(_plain, loading=True)
+        ours = run(_eager, loading=True)
+        one = replace(corpus, copies=1)
+        plain_stream = run(_plain_stream)["epoch"]
+        (plain_rerun, rerun) = reruns(folder)
         return {
             "full": (plain["process"], ours["process"]),
             "full, one copy": (run(_plain, on=one)["process"], run(_eager, on=one)["process"]),
@@ -262,7 +267,8 @@ def _epoch_and_state(kind: Any, corpus: Corpus, tokenizer: Any, file: Path) -> I
 
 
 def _resume(kind: Any, corpus: Corpus, tokenizer: Any, file: Path) -> Iterator[str]:
-    loader, state = _loader(kind, corpus, tokenizer), torch.load(file)
+    loader = _loader(kind, corpus, tokenizer)
+    state = torch.load(file)
     yield "set up"
     loader.load_state_dict(state)
     batches = iter(loader)
@@ -279,10 +285,8 @@ def compare_resume(
     with tempfile.TemporaryDirectory() as folder:
         for mode, kind in (("eager", TextDataController), ("stream", TextDataControllerStreaming)):
             case = kind, corpus, tokenizer, Path(folder) / mode
-            epoch, resume = (
-                measure(partial(_epoch_and_state, *case))["epoch"],
-                measure(partial(_resume, *case))["resume"],
-            )
+            epoch = measure(partial(_epoch_and_state, *case))["epoch"]
+            resume = measure(partial(_resume, *case))["resume"]
             rows[mode] = {"epoch (s)": epoch, "resume (s)": resume, "share": resume / epoch}
     return pd.DataFrame.from_dict(rows, orient="index")
 
@@ -345,7 +349,8 @@ def compare_grouping(
     "The share of padding in an epoch at batch size 32, and the seconds of a training step, by `group_by_length`."
     tdc = TextDataController(corpus.paths, **_arguments(corpus, "built-in"))
     tdc.process_and_tokenize(tokenizer, max_length=512)
-    optimizer, rows = torch.optim.AdamW(model.train().parameters(), lr=1e-5), {}
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
+    rows = {}
     for grouped in (False, True):
         batches = list(tdc.dataloader(group_by_length=grouped))
         real = sum(int(batch["attention_mask"].sum()) for batch in batches)

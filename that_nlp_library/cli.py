@@ -46,7 +46,8 @@ def _summary(result: dict[str, Any], out: str) -> str:
         lines.append(f"Classes: {shown} ({name})")
     if result["tokenized_by"]:
         lines.append(f"Tokens:  {result['tokenized_by']}")
-    shards, report = len(result["shards"]), f" and {result['report']}" if result["report"] else ""
+    shards = len(result["shards"])
+    report = f" and {result['report']}" if result["report"] else ""
     return "\n".join([*lines, f"Wrote {shards:,} shard{'s' if shards > 1 else ''}{report} to {out}"])
 
 

@@ -35,8 +35,10 @@ def prepare_on_ray(
     filesystem: Any = None,  # an fsspec or pyarrow file system, in which `out` is a path
 ) -> dict[str, Any]:
     "Write shards, declaration and report. Returns a dict of `rows`, `dropped`, `classes`, `shards` and `report`."
-    rows, workers = controller._rows, None if workers is None else positive("workers", workers)
-    spec, folder = rows.spec, folder_for(rows, out, overwrite, filesystem)
+    rows = controller._rows
+    workers = None if workers is None else positive("workers", workers)
+    spec = rows.spec
+    folder = folder_for(rows, out, overwrite, filesystem)
     refuse_unstreamable(spec, rows.sources)
     for step in (*spec.transformations, *spec.augmentations):
         if step.in_process:

@@ -178,15 +178,15 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         data = json.loads(Path(path).read_bytes())
     except ValueError as error:
-        raise ValueError(f"{advice} ({error})") from error
+        raise InputError(f"{advice} ({error})") from error
     if not isinstance(data, dict) or data.get("format") != _FORMAT:
-        raise ValueError(advice)
+        raise InputError(advice)
     if data.get("version") != _VERSION:
-        raise ValueError(
+        raise InputError(
             f"{path} has format version {data.get('version')}, but we read {_VERSION}. Upgrade that_nlp_library."
         )
     if not isinstance(data.get("tokens"), list):
-        raise ValueError(f"{path} is damaged: it has no list of tokens.")
+        raise InputError(f"{path} is damaged: it has no list of tokens.")
     return data
 
 # %% ../nbs/api/vocab.ipynb #e946788b
@@ -200,7 +200,7 @@ class Vocab(_Lookups):
     ) -> None:
         super().__init__()
         if isinstance(tokens, Mapping):
-            raise TypeError("Vocab takes a list of tokens. To build one from counts, call vocab(counts).")
+            raise InputTypeError("Vocab takes a list of tokens. To build one from counts, call vocab(counts).")
         _require_tokens(tokens, "tokens")
         self._itos = list(tokens)
         if set(map(type, self._itos)) != {str}:
@@ -250,11 +250,11 @@ class Vocab(_Lookups):
         "A tokenizer for `process_and_tokenize`, or for encoding batches. It holds a copy of the tokens."
         splitter = self._splitter if splitter is None else splitter
         if splitter is None:
-            raise ValueError(
+            raise InputError(
                 "This vocabulary was built with your own splitter, which is not saved: call as_tokenizer(splitter)."
             )
         if pad_token is not None and pad_token not in self:
-            raise ValueError(f"The pad token {pad_token!r} is not in the vocabulary. Add it with append_token.")
+            raise InputError(f"The pad token {pad_token!r} is not in the vocabulary. Add it with append_token.")
         pad_id = self._stoi.get("<pad>", self._stoi.get("[PAD]")) if pad_token is None else self[pad_token]
         return WordTokenizer(self._itos, splitter, self._default_index, pad_id, padding_side, truncation_side)
 
@@ -430,7 +430,7 @@ class VocabTransform(torch.nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(vocab, Vocab | torch.jit.ScriptModule):
-            raise TypeError(f"VocabTransform takes a Vocab, not a {type(vocab).__name__}.")
+            raise InputTypeError(f"VocabTransform takes a Vocab, not a {type(vocab).__name__}.")
         self.vocab = vocab
 
     def forward(self, input: Any) -> Any:

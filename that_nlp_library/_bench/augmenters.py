@@ -75,7 +75,8 @@ def compare_augmenters(
 ) -> pd.DataFrame:
     "Each augmenter against its nlpaug counterpart. The shares are those of about 500 texts spread over `texts`."
     texts = [text for text in texts if len(text.split()) > 2]  # nlpaug's crop fails on shorter ones
-    sample, rows = slice(None, None, max(1, len(texts) // 500)), {}
+    sample = slice(None, None, max(1, len(texts) // 500))
+    rows = {}
     for name, arguments, theirs in _pairs(texts):
         with globals_restored():
             seed_globals(0)

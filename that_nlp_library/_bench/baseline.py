@@ -48,10 +48,15 @@ class Plain:
     "The job with `datasets` alone. Without `full`, it only filters and tokenizes."
 
     def __init__(self, corpus: Corpus, tokenizer: Any, full: bool = True) -> None:
-        self.corpus, self.tokenizer, self.full, self.typos = corpus, tokenizer, full, keyboard_aug()
+        self.corpus = corpus
+        self.tokenizer = tokenizer
+        self.full = full
+        self.typos = keyboard_aug()
 
     def _prepare(self, batch: dict[str, list[Any]]) -> dict[str, Any]:
-        corpus, texts, labels = self.corpus, [], []
+        corpus = self.corpus
+        texts = []
+        labels = []
         columns = (batch[name] for name in (corpus.text, corpus.label, *corpus.metadatas))
         for text, label, *metas in zip(*columns, strict=True):
             if text is None or label is None:

@@ -47,10 +47,11 @@ def compare_budget(
     budgets: Sequence[int] = (2048, 4096),  # the values of `max_tokens`
     clock: Callable[[], float] = time.perf_counter,  # `time.process_time` suits a busy machine
 ) -> pd.DataFrame:
-    "The padding and the trained tokens a second of plain batches of 32, and of `max_tokens`."
+    "The padding and the trained tokens a second of batches of 32, plain and grouped, and of `max_tokens`."
     tdc = _controller(corpus, tokenizer)
     named = {f"max_tokens={budget}": budget for budget in budgets}
     epochs = {"plain": list(tdc.dataloader(batch_size=_PLAIN_ROWS))}
+    epochs["group_by_length"] = list(tdc.dataloader(batch_size=_PLAIN_ROWS, group_by_length=True))
     epochs |= {name: list(tdc.dataloader(max_tokens=budget)) for name, budget in named.items()}
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
     seconds: dict[str, list[float]] = {name: [] for name in epochs}

@@ -29,7 +29,8 @@ from .rivals import bare, with_gigatoken
 # %% ../../nbs/bench/everyday.ipynb #be478548
 def write_copies(corpus: Corpus, folder: str, by_label: bool = False) -> str:
     "One CSV with all copies of `corpus`."
-    frame, path = pd.read_csv(corpus.path), f"{folder}/copies.csv"
+    frame = pd.read_csv(corpus.path)
+    path = f"{folder}/copies.csv"
     whole = pd.concat(frame.assign(**{corpus.text: frame[corpus.text] + f" {n}"}) for n in range(corpus.copies))
     (whole.sort_values(corpus.label) if by_label else whole).to_csv(path, index=False)
     return path
@@ -59,7 +60,8 @@ def compare_everyday(
     runs: int = 3,  # of each job
 ) -> pd.DataFrame:
     "Seconds from one CSV to tokenized splits on a first run, and with the first tokenizer on a cached one."
-    seconds, shares = {}, {}
+    seconds = {}
+    shares = {}
     with tempfile.TemporaryDirectory() as folder:
         path = write_copies(corpus, folder)
         cases = [(name, tokenizer, None) for name, tokenizer in tokenizers.items()]

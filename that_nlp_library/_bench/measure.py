@@ -25,7 +25,8 @@ from memory_profiler import memory_usage
 
 # %% ../../nbs/bench/measure.ipynb #e299d32b
 Job = Callable[[], Iterator[Any]]
-PEAK, OWN = "peak MiB", "of which not files"
+PEAK = "peak MiB"
+OWN = "of which not files"
 
 
 def _run(job: Job | bytes, pipe: Any) -> None:
@@ -33,7 +34,8 @@ def _run(job: Job | bytes, pipe: Any) -> None:
     datasets.disable_progress_bars()
     try:
         phases = (pickle.loads(job) if isinstance(job, bytes) else job)()
-        seconds, started = dict[str, float](), time.perf_counter()
+        seconds = dict[str, float]()
+        started = time.perf_counter()
         for phase in phases:
             seconds |= phase if isinstance(phase, dict) else {phase: time.perf_counter() - started}
             started = time.perf_counter()

@@ -42,10 +42,14 @@ EDITS: dict[str, Callable[[str, random.Random], str]] = {
 # %% ../../nbs/bench/near_copy_scores.ipynb #236e42cc
 def score_planted(texts: Sequence[str], planted: int = 500, seed: int = 0) -> pd.DataFrame:
     "Precision and recall for `planted` copies of each kind."
-    rng, distinct = random.Random(seed), [text for text in dict.fromkeys(texts) if text.strip()]
+    rng = random.Random(seed)
+    distinct = [text for text in dict.fromkeys(texts) if text.strip()]
     rng.shuffle(distinct)
-    validation, others = distinct[: len(distinct) // 5], distinct[len(distinct) // 5 :]
-    index, sources, scores = NearCopies(), validation[:planted], {}
+    validation = distinct[: len(distinct) // 5]
+    others = distinct[len(distinct) // 5 :]
+    index = NearCopies()
+    sources = validation[:planted]
+    scores = {}
     index.add(validation)
     unplanted_finds = np.count_nonzero(index.find(others) >= 0)
     for name, edit in EDITS.items():

@@ -73,7 +73,8 @@ def _glue_table(task: GlueTask, split: str, data_dir: Any) -> tuple[pa.Table, li
     if data_dir is None:
         return glue._from_hub(task, split, retries=2).data.table, [*task.hub_texts, "label"]
     columns = {"sentence": 3, "label": 1} if task.name == "cola" and split != "test" else None
-    usual, options = [*task.file_texts, task.file_label], ReadOptions(sep="\t", quoting=False, columns=columns)
+    usual = [*task.file_texts, task.file_label]
+    options = ReadOptions(sep="\t", quoting=False, columns=columns)
     source = FileTables(find_file(data_dir, task, split), options, usual, task.file_texts, scan_all=True)
     return pa.concat_tables([source.schema.empty_table(), *source.tables()]), usual
 
@@ -127,7 +128,8 @@ def _padded(tokenizer: Any, rows: list[dict[str, Any]]) -> Batch:
 
 
 def _row_by_row(tokenizer: Any, job: Workload) -> Runner:
-    rows, texts = job.rows.to_list(), job.texts
+    rows = job.rows.to_list()
+    texts = job.texts
 
     def collate(batch: list[dict[str, Any]]) -> Batch:
         encoded = (
@@ -156,7 +158,8 @@ def _datasets_map(tokenizer: Any, job: Workload) -> Runner:
 
 
 def _native(tokenizer: Any, job: Workload) -> Runner:
-    kind, pair = "regression" if job.is_regression else "classification", "text_pair" if len(job.texts) == 2 else None
+    kind = "regression" if job.is_regression else "classification"
+    pair = "text_pair" if len(job.texts) == 2 else None
     tdc = TextDataController(job.rows, "text", "label", kind, text_pair=pair, val_ratio=None, verbose=False)
 
     def run() -> Iterable[Batch]:
@@ -171,7 +174,8 @@ _WAYS = {"row-by-row Python": _row_by_row, "datasets.map": _datasets_map, "nativ
 # %% ../../nbs/bench/pipeline.ipynb #ea850e50
 @contextmanager
 def _no_cache_or_bars() -> Iterator[None]:
-    caching, bars = datasets.is_caching_enabled(), not datasets.are_progress_bars_disabled()
+    caching = datasets.is_caching_enabled()
+    bars = not datasets.are_progress_bars_disabled()
     datasets.disable_caching()
     datasets.disable_progress_bars()
     try:
@@ -216,7 +220,8 @@ def compare_pipelines(
     "Seconds for each phase of each way, with `source` and `rows` in `attrs`. Fails if the tensors differ."
     sizes = positive("batch_size", batch_size), positive("max_length", max_length)
     phases = ["set up the transform (s)", "set up the pipeline (s)", "run (s)"]
-    seconds, reference = {}, None
+    seconds = {}
+    reference = None
     with _no_cache_or_bars():
         rows, source = read_rows(os.fspath(dataset_name), columns, data_dir, split)
         job = Workload(rows, *sizes)

@@ -68,14 +68,16 @@ def compare_engines(
     "One row for each engine, on the cores of this machine. Fails if their shards differ in rows."
     from transformers import AutoTokenizer
 
-    cores, loaded = usable_cores(), AutoTokenizer.from_pretrained(tokenizer)
+    cores = usable_cores()
+    loaded = AutoTokenizer.from_pretrained(tokenizer)
     if copies < 2 * cores:
         raise ValueError(f"copies must be at least {2 * cores}, to tell start-up from work.")
     engines = {"local": lambda: nullcontext(Pool(Pace(num_proc=cores))), "ray": lambda: on_ray("local", cores, False)}
     _timed([os.fspath(path)], loaded, engines["local"])  # this process's imports are charged to neither
     import ray.data  # noqa: F401
 
-    rows, summaries = {}, []
+    rows = {}
+    summaries = []
     for name, start in engines.items():
         runs = []
         for count in (cores, copies):

@@ -57,7 +57,8 @@ def plain_encode(ids: dict[str, int], texts: list[str]) -> list[list[int]]:
 
 # %% ../../nbs/bench/vocab.ipynb #fc502a77
 def _best_times(runs: dict[Any, Callable[[], Any]], repeats: int) -> tuple[dict[Any, float], dict[Any, Any]]:
-    seconds, results = dict.fromkeys(runs, float("inf")), {}
+    seconds = dict.fromkeys(runs, float("inf"))
+    results = {}
     for _ in range(repeats):
         for name, run in runs.items():
             start = time.perf_counter()
@@ -82,7 +83,8 @@ def compare_vocab(
     repeats: int = 5,  # runs of each way; the best counts
 ) -> pd.DataFrame:
     "Seconds to build a vocabulary and to encode `texts`, the plain way and ours. Fails if the results differ."
-    ids, tokenizer = plain_build(texts), vocab_from_texts(texts).as_tokenizer()
+    ids = plain_build(texts)
+    tokenizer = vocab_from_texts(texts).as_tokenizer()
     batches = [texts[start : start + 1024] for start in range(0, len(texts), 1024)]
     works: dict[str, dict[str, Callable[[], Any]]] = {
         "build from raw text": {
@@ -116,7 +118,8 @@ _CAN_SCRIPT = hasattr(torch.jit, "script")
 
 def _construction_times(texts: list[str], tokens: list[str], repeats: int) -> dict[tuple[str, str], float]:
     counts = dict(Counter(tokens).most_common())
-    token_file, text_file = "\n".join(counts), "\n".join(texts)
+    token_file = "\n".join(counts)
+    text_file = "\n".join(texts)
 
     def numbered(items: Any) -> dict[str, int]:
         return {item: index for index, item in enumerate(items)}

@@ -159,7 +159,9 @@ class Passages:
         starts, stops = map(np.concatenate, zip(*stretches, strict=True))
         texts = np.searchsorted(letters.bounds, starts, "right") - 1
         fits = (stops <= letters.bounds[texts + 1]) & borders.take(stops, mode="clip")
-        starts, stops, texts = starts[fits], stops[fits], texts[fits]
+        starts = starts[fits]
+        stops = stops[fits]
+        texts = texts[fits]
         hashes = letters.hashes(starts, stops)
         hits = np.flatnonzero(self._hashes.take(np.searchsorted(self._hashes, hashes), mode="clip") == hashes)
         hits = hits[np.argsort(starts[hits], kind="stable")]

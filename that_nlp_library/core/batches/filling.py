@@ -87,7 +87,7 @@ def _in_runs(rule: BatchRule, shapes: NDArray[Any]) -> list[NDArray[Any]]:
     start = 0
     while start < len(shapes):
         widest = np.maximum.accumulate(shapes[start : start + rule.room(shapes[start])])
-        size = np.count_nonzero(rule.room(widest) > np.arange(len(widest)))
+        size = int(np.count_nonzero(rule.room(widest) > np.arange(len(widest))))
         runs.append(np.arange(start, start + size))
         start += size
     return runs
@@ -108,7 +108,7 @@ def _apart(rule: BatchRule, shapes: NDArray[Any], texts: Sequence[Sequence[int]]
         if not rule.max_tokens:
             return len(members[batch]) < rule.batch_size
         widest[batch] = np.maximum(widest.get(batch, 0), shapes[row])
-        return len(members[batch]) < rule.room(widest[batch])
+        return bool(len(members[batch]) < rule.room(widest[batch]))
 
     for row, own in enumerate(texts):
         barred = 0

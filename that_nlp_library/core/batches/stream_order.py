@@ -109,7 +109,8 @@ class StreamOrder(StreamSplit):
         return Bookmark(window, row, table[COPY][at].as_py(), *self.cuttings[0].source.entry_before(row), place)
 
     def _unshuffled(self, tally: Tally, mark: Bookmark, marks: set[Bookmark]) -> Iterator[pa.Table]:
-        place, size = mark.place, window_rows()
+        place = mark.place
+        size = window_rows()
         for table in self.selected(tally, mark):
             for at in range(-place % size, len(table), size):
                 marks.add(self._mark(table, at, (place + at) // size, place + at))

@@ -207,7 +207,7 @@ BENCH = (
 )
 
 # %% ../../../nbs/core/command/options.ipynb #b5967e4d
-_RUNNING = (
+_WITH_A_MODEL = (
     Option("threshold", "P", "the probability from which a class or an answer counts (default: as tuned)", type=float),
     Option("max_new_tokens", "N", "the most tokens that the model writes for a row (default: 256)", type=int),
     Option("num_beams", "N", "the beams with which it writes", type=int),
@@ -219,10 +219,10 @@ _RUNNING = (
 PREDICT = (
     Option("out", "PATH", "the file to write: .csv, .jsonl or .parquet"),
     Option("keep", "COL", "a column of the input to copy, such as an id", takes="repeats"),
-    *_RUNNING,
+    *_WITH_A_MODEL,
 )
 EVALUATE = (
     Option("out", "PATH", "also write the page as .html, or the metrics as .json"),
     Option("by", "COL", "a column for whose values to give the metrics", takes="repeats"),
-    *_RUNNING,
+    *_WITH_A_MODEL,
 )

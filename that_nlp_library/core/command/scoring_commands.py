@@ -56,7 +56,7 @@ def _outputs(rows: ScoredRows, options: dict[str, Any]) -> Outputs:
         raise UsageError(f"--device {options.get('device')}: {error}") from error
     kind = rows.plan.task.model_needs(rows.plan.tokenizing).kind
     model = _saved_model(Path(options["folder"]).expanduser(), kind).to(device)
-    generating = {name: options[name] for name in ("max_new_tokens", "num_beams") if name in options}
+    generating: dict[str, Any] = {name: options[name] for name in ("max_new_tokens", "num_beams") if name in options}
     return outputs_of(rows.plan, model, options.get("batch_size"), generating)
 
 # %% ../../../nbs/core/command/scoring_commands.ipynb #f43e9fb7

@@ -124,7 +124,8 @@ class _ProcessedRows(Rows):
     def process(self, encoder: Encoder | None, shuffle_trn: bool, trn_size: int | float | None) -> DatasetDict:
         "Make all splits, or take them from the cache; then give the warnings and the summary."
         self.probe(encoder)
-        trn_size, tokens = share_or_count("trn_size", trn_size), encoder and encoder.identity
+        trn_size = share_or_count("trn_size", trn_size)
+        tokens = encoder and encoder.identity
         declaration = self.spec, tokens, bool(shuffle_trn), trn_size, self.pace.batch_size, self.inferring
         run = cached(
             declaration, self.sources, lambda folder: _compute(self, folder, encoder, shuffle_trn, trn_size, True)
@@ -153,7 +154,8 @@ class _ProcessedRows(Rows):
 
     def publish(self, run: Run, encoder: Encoder | None) -> DatasetDict:
         "Make `run` the current one."
-        self._run, self.known_plan = run, Plan(self.spec, run.heads, encoder)
+        self._run = run
+        self.known_plan = Plan(self.spec, run.heads, encoder)
         self.published = {split: as_dataset(table) for split, table in run.tables.items()}
         self.ddict = DatasetDict(self.published)
         return self.ddict
@@ -202,7 +204,8 @@ class MemoryRows(_ProcessedRows):
         return rechunk([self._selected(split)], self.pace.batch_size, 1)
 
     def row(self, split: str, number: int) -> tuple[pa.Table, pa.Table | None]:
-        selected, table = self._selected(split), self.run.tables[split]
+        selected = self._selected(split)
+        table = self.run.tables[split]
         if not -len(table) <= number < len(table):
             raise IndexError(f"main_ddict[{split!r}] has no row {number}: it has {counted(len(table), 'row')}.")
         finished = table.slice(number % len(table), 1)
@@ -216,7 +219,8 @@ class MemoryRows(_ProcessedRows):
         return None
 
     def feed(self, split: str) -> TableFeed:
-        run, stage = self.run, self.stage(split, self.plan)
+        run = self.run
+        stage = self.stage(split, self.plan)
         if stage.augments and split not in run.selected:
             warnings.warn(
                 f"main_ddict[{split!r}] was replaced, so its augmentations stay the same each epoch.",

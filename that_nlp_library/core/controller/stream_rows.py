@@ -102,7 +102,8 @@ class _SurveyedRows(Rows):
         self.probe(encoder)
         selection = self._surveyed(line_by_line)
         plan = Plan(self.spec, selection.heads, encoder)
-        feeds, streams = {}, {}
+        feeds = {}
+        streams = {}
         for split in selection.origins:
             stage = self.stage(split, plan)
             stage.warm()  # once here, and not in every epoch of every DataLoader worker
@@ -110,7 +111,10 @@ class _SurveyedRows(Rows):
             streams[split] = as_iterable_dataset(feeds[split], self.pace.verbose)
         feeds["train"].get_ready(Order())
         self.order = {"shuffle_trn": shuffle_trn, "trn_size": limit, "line_by_line": line_by_line}
-        self.known_plan, self._feeds, self.published, self.ddict = plan, feeds, streams, IterableDatasetDict(streams)
+        self.known_plan = plan
+        self._feeds = feeds
+        self.published = streams
+        self.ddict = IterableDatasetDict(streams)
         return self.ddict
 
     def find_heads(self) -> tuple[Head, ...]:
@@ -124,7 +128,9 @@ class _SurveyedRows(Rows):
     def row(self, split: str, number: int) -> tuple[pa.Table, pa.Table | None]:
         if number < 0:
             raise IndexError(f"A stream has no known end to count back from, so it has no row {number}.")
-        feed, place, finished = self.feed(split), number, None
+        feed = self.feed(split)
+        place = number
+        finished = None
         if feed.stage.changes_rows:
             finished = next(between(feed.ordered(Order()), number, number + 1), None)
             place = PART_ROWS if finished is None else finished[EXAMPLE][0].as_py()

@@ -26,20 +26,24 @@ from ..read.web_file import is_web, without_secrets
 from ..storage.prepared_folder import RECORD, SELECTED
 
 # %% ../../../nbs/core/prepare/out_folder.ipynb #a1495a57
-_DRAFT, _STARTED = ".unfinished-", ".started"
+_DRAFT = ".unfinished-"
+_STARTED = ".started"
 
 
 class Draft:
     "The files of a run that is not finished."
 
     def __init__(self, system: Any, folder: str) -> None:
-        self._system, self._owner, self.path = system, os.getpid(), f"{folder}/{_DRAFT}{uuid.uuid4().hex[:12]}"
+        self._system = system
+        self._owner = os.getpid()
+        self.path = f"{folder}/{_DRAFT}{uuid.uuid4().hex[:12]}"
 
     @property
     def system(self) -> Any:
         "The file system. One that has an event loop, as S3's does, cannot be used on in a forked process."
         if self._owner != os.getpid():
-            self._system, self._owner = pickle.loads(cloudpickle.dumps(self._system)), os.getpid()
+            self._system = pickle.loads(cloudpickle.dumps(self._system))
+            self._owner = os.getpid()
         return self._system
 
     def start(self) -> None:
@@ -75,7 +79,8 @@ class Draft:
                 raise OSError(f"{self.path}/{name} was written, but is now missing or cut off. Run again.")
 
 # %% ../../../nbs/core/prepare/out_folder.ipynb #2a04b23b
-_MOVING, _EARLIER = "train-unfinished", ".earlier-"
+_MOVING = "train-unfinished"
+_EARLIER = ".earlier-"
 CARD = "README.md"
 _LAST = "controller.json"
 _USUAL = {RECORD, _LAST, "report.html"}
@@ -97,7 +102,8 @@ def _files(system: Any, folder: str) -> set[str]:
 
 
 def _our_files(system: Any, folder: str) -> set[str]:
-    present, record = _files(system, folder), _record(system, folder) or {}
+    present = _files(system, folder)
+    record = _record(system, folder) or {}
     ours = {*_USUAL, *record.get("shards", ()), *record.get("selected", ()), *record.get("files", ())}
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads(system.cat_file(f"{folder}/{_LAST}"))
@@ -130,7 +136,8 @@ class OutFolder:
     def __init__(
         self, out: str | os.PathLike[str], overwrite: bool, inputs: Iterable[str] = (), filesystem: Any = None
     ) -> None:
-        self.name, self.overwrite = without_secrets(os.fspath(out)), overwrite
+        self.name = without_secrets(os.fspath(out))
+        self.overwrite = overwrite
         if not self.name:
             raise InputError("The name of the output folder is empty.")
         self.system, self.path = _locate(out, filesystem)
@@ -196,7 +203,8 @@ class OutFolder:
         self._check()
         earlier = _our_files(self.system, self.path)
         new = self._new_files(draft, _files(self.system, self.path) - earlier)
-        aside, moved = f"{self.path}/{_EARLIER}{uuid.uuid4().hex[:12]}", []
+        aside = f"{self.path}/{_EARLIER}{uuid.uuid4().hex[:12]}"
+        moved = []
         moves = [(name, self.path, aside) for name in sorted(earlier, key=lambda name: name != _LAST)]
         moves += [(name, draft.path, self.path) for name in sorted(new, key=lambda name: (SELECTED in name, name))]
         # A card names the shards, so that `load_dataset` would pass over the mark of an unfinished run.
@@ -226,7 +234,8 @@ class OutFolder:
     @contextmanager
     def writing(self) -> Iterator[Draft]:
         "A draft that takes the place of the folder's content if the block ends well, and is removed if not."
-        existed, draft = self.system.exists(self.path), Draft(self.system, self.path)
+        existed = self.system.exists(self.path)
+        draft = Draft(self.system, self.path)
         draft.start()
         try:
             yield draft

@@ -91,7 +91,8 @@ class TestSets:
     __test__ = False  # pytest would collect it
 
     def __init__(self, plan: Plan, options: ReadOptions) -> None:
-        self.plan, self.options = plan, options
+        self.plan = plan
+        self.options = options
         self._stage = inference_stage(plan)
         self._said: set[str] = set()
         self._template: Dataset | None = None
@@ -141,7 +142,8 @@ class TestSets:
     def prepare(self, inp: Any, filtering: bool, pace: Pace) -> Dataset:
         "The finished rows of `inp`."
         with serving():
-            (selected, stage), tally = self.selected(inp, filtering), Tally()
+            (selected, stage) = self.selected(inp, filtering)
+            tally = Tally()
             if 0 < len(selected) <= pace.batch_size and selected.nbytes <= BATCH_BYTES:
                 table, tally = stage(selected)
             else:

@@ -14,7 +14,8 @@ from itertools import takewhile
 import regex
 
 # %% ../../../nbs/core/reporting/highlight.ipynb #9aea7c9e
-_PIECE, _MOST_PIECES = regex.compile(r"\w+|\s+|[^\w\s]+"), 2000
+_PIECE = regex.compile(r"\w+|\s+|[^\w\s]+")
+_MOST_PIECES = 2000
 _STYLES = {"del": "background:#ffd7d5;color:#82071e", "ins": "background:#ccf2d4;color:#0a4d1f;text-decoration:none"}
 
 
@@ -28,11 +29,14 @@ def _shared(old: Iterable[str], new: Iterable[str]) -> int:
 
 def highlight_edits(before: str, after: str) -> str:
     "HTML of the text with what was removed in `<del>` and what was added in `<ins>`. Both texts are escaped."
-    old, new = _PIECE.findall(before), _PIECE.findall(after)
+    old = _PIECE.findall(before)
+    new = _PIECE.findall(after)
     head = _shared(old, new)
     tail = _shared(reversed(old[head:]), reversed(new[head:]))
-    opening, closing = "".join(old[:head]), "".join(old[len(old) - tail :])
-    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    opening = "".join(old[:head])
+    closing = "".join(old[len(old) - tail :])
+    old = old[head : len(old) - tail]
+    new = new[head : len(new) - tail]
     if max(len(old), len(new)) > _MOST_PIECES:
         middle = _marked("del", old) + _marked("ins", new)
     else:

@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['visible', 'as_html', 'shortened', 'percent', 'counted', 'PageBlock', 'heading', 'paragraph', 'bullets', 'figures',
-           'quote', 'plain', 'table', 'Page', 'document']
+           'quote', 'plain', 'table', 'Page', 'document', 'SavablePage']
 
 # %% ../../../nbs/core/reporting/page.ipynb #82c0211a
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from html import escape
+from pathlib import Path
 from textwrap import fill
 from typing import Any
 
@@ -193,3 +195,20 @@ def document(title: str, body: str) -> str:
         '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,"></head>\n'
         f'<body style="max-width:58rem;margin:0 auto;padding:1.5rem 1rem 3rem">{body}</body></html>\n'
     )
+
+# %% ../../../nbs/core/reporting/page.ipynb #3c462bbf
+class SavablePage(Page):
+    "A page with a title."
+
+    title: Any  # a text, as a field or a property
+
+    def save(
+        self,
+        path: str | os.PathLike[str],  # the file to write, such as "page.html"; its folder is made if need be
+    ) -> Path:
+        "Write the page as one HTML file that needs no other, and return its path."
+        page = document(self.title, self._repr_html_())
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page, encoding="utf-8")
+        return file

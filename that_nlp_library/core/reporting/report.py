@@ -6,11 +6,9 @@
 __all__ = ['Report', 'make_report']
 
 # %% ../../../nbs/core/reporting/report.ipynb #fee5c57c
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -19,11 +17,10 @@ from . import findings
 from .highlight import highlight_edits
 from .length_plot import length_plot
 from that_nlp_library.core.reporting.page import (
-    Page,
     PageBlock,
+    SavablePage,
     bullets,
     counted,
-    document,
     figures,
     heading,
     paragraph,
@@ -150,7 +147,7 @@ def _examples(
 
 # %% ../../../nbs/core/reporting/report.ipynb #b11cbf5c
 @dataclass(repr=False, eq=False)
-class Report(Page):
+class Report(SavablePage):
     "What a declaration did to the data. It shows as a page in a notebook, and prints as text."
 
     title: str
@@ -199,17 +196,6 @@ class Report(Page):
 
     def _blocks(self) -> list[PageBlock]:
         return self._laid_out
-
-    def save(
-        self,
-        path: str | os.PathLike[str],  # the file to write, such as "report.html"; its folder is made if need be
-    ) -> Path:
-        "Write the report as one HTML file that needs no other, and return its path."
-        page = document(self.title, self._repr_html_())
-        file = Path(path).expanduser()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(page, encoding="utf-8")
-        return file
 
 # %% ../../../nbs/core/reporting/report.ipynb #c9886f66
 def _notes(covered: Coverage) -> Iterator[str]:

@@ -21,7 +21,8 @@ _LETTER = 6.4  # about the width of one
 
 def _cell(row: int, column: int, count: int, share: float) -> str:
     colour = "#2563eb" if row == column else "#ea580c"
-    x, y = column * _CELL, row * _CELL
+    x = column * _CELL
+    y = row * _CELL
     box = f'<rect x="{x}" y="{y}" width="{_CELL}" height="{_CELL}" fill="{colour}" stroke="#ddd" '
     box += f'fill-opacity="{np.sqrt(share) * 0.85:.2f}"/>'
     number = f"{count / 1000:.0f}k" if count >= 10_000 else count or ""

@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from ..base.columns import ROW
 from ..base.errors import InputError
 from ..base.tables import strings_of
 from ..reporting.extracts import text_names
-from ..reporting.page import Page, PageBlock, counted, document, heading, paragraph
+from ..reporting.page import PageBlock, SavablePage, counted, heading, paragraph
 from that_nlp_library.core.scoring.evaluation_page import (
     class_section,
     headline,
@@ -130,7 +129,7 @@ class _Figures:
 _SHOWN_MISTAKES = 8
 
 
-class Evaluation(_Figures, Page):
+class Evaluation(_Figures, SavablePage):
     "How well a model does on some rows. It shows as a page in a notebook, and prints as text."
 
     @property
@@ -165,17 +164,6 @@ class Evaluation(_Figures, Page):
 
     def _blocks(self) -> list[PageBlock]:
         return self._laid_out
-
-    def save(
-        self,
-        path: str | os.PathLike[str],  # the file to write, such as "scores.html"; its folder is made if need be
-    ) -> Path:
-        "Write the page as one HTML file that needs no other, and return its path."
-        page = document(self.title, self._repr_html_())
-        file = Path(path).expanduser()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(page, encoding="utf-8")
-        return file
 
 
 def evaluate(rows: ScoredRows, outputs: Outputs, by: Sequence[str], threshold: Any) -> Evaluation:

@@ -27,7 +27,8 @@ def row_losses(logits: torch.Tensor, labels: torch.Tensor, shifts: bool) -> torc
     "For each row, the sum of its tokens' losses and their number. With `shifts`, a position predicts the next token."
     labels = labels.to(logits.device)
     if shifts:
-        logits, labels = logits[:, :-1], labels[:, 1:]
+        logits = logits[:, :-1]
+        labels = labels[:, 1:]
     is_trained = labels != IGNORED
     sums = [
         torch.nn.functional.cross_entropy(scores[mask].float(), ids[mask], reduction="sum")
@@ -39,7 +40,7 @@ def row_losses(logits: torch.Tensor, labels: torch.Tensor, shifts: bool) -> torc
 def token_labels(batch: Batch, skipped: NDArray[Any]) -> torch.Tensor:
     "The labels of a batch, which for plain text are its ids, less the first `skipped` tokens of each row."
     mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-    labels = batch.get("labels", batch["input_ids"])
+    labels: Any = batch.get("labels", batch["input_ids"])
     return labels.masked_fill((mask == 0) | (mask.cumsum(1) <= torch.tensor(skipped)[:, None]), IGNORED)
 
 # %% ../../../nbs/core/scoring/outputs.ipynb #feecbe93

@@ -82,7 +82,7 @@ def judge(
 
 # %% ../../../nbs/core/scoring/predicting.ipynb #18a60604
 def _predictions(trial: Trial, golds: list[Gold]) -> dict[tuple[str, str], list[Verdict]]:
-    found = {}
+    found: dict[tuple[str, str], list[Verdict]] = {}
     for gold in {gold.name: gold for gold in golds}.values():
         if gold.measure == "tokens":
             gold = gold._replace(measure="text" if trial.outputs.kind == "CausalLM" else "none")

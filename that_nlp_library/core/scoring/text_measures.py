@@ -51,7 +51,8 @@ class Answered(Measure):
 
     def marked(self, verdict: Verdict, texts: Sequence[str]) -> Marked:
         context = texts[-1]
-        start, end = verdict.detail["start"], verdict.detail["end"]
+        start = verdict.detail["start"]
+        end = verdict.detail["end"]
         label = []
         for reference in verdict.label[:1]:
             places = [match.span() for match in re.finditer(re.escape(reference), context)]

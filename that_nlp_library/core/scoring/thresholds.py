@@ -26,7 +26,8 @@ def _cuts(chances: NDArray[Any], gains: NDArray[Any]) -> tuple[NDArray[Any], NDA
     order = np.argsort(-chances, kind="stable")
     bounds = np.concatenate([[np.nextafter(1, 2)], chances[order], [0]])
     counts = np.append(np.flatnonzero(np.diff(bounds[:-1]) < 0), len(order))
-    above, below = bounds[counts], bounds[counts + 1]
+    above = bounds[counts]
+    below = bounds[counts + 1]
     thresholds = np.minimum(np.maximum((above + below) / 2, np.nextafter(below, 2)), above)
     return thresholds, np.append(0, np.cumsum(gains[order]))[counts], counts
 
@@ -56,7 +57,7 @@ def _class_thresholds(verdicts: list[Verdict], classes: list[Any]) -> list[float
 
 # %% ../../../nbs/core/scoring/thresholds.ipynb #d13dbaf6
 def _evidence(trial: Trial, golds: list[Gold]) -> dict[tuple[str, str], list[Verdict]]:
-    found = {}
+    found: dict[tuple[str, str], list[Verdict]] = {}
     for gold in golds:
         if gold.measure == "answers":
             found[gold.name, gold.measure] = verdicts_of(trial, gold)

@@ -45,13 +45,16 @@ def _shingles(bare: str) -> set[str]:
 
 def similarity(first: str, second: str) -> float:
     "The Jaccard index of the two texts' shingles."
-    ours, theirs = _shingles(_bare(first)), _shingles(_bare(second))
+    ours = _shingles(_bare(first))
+    theirs = _shingles(_bare(second))
     return len(ours & theirs) / len(ours | theirs)
 
 # %% ../../../nbs/core/select/near_copies.ipynb #724b9df9
-_SLOTS, _BANDS = 64, 16
+_SLOTS = 64
+_BANDS = 16
 # For a much larger call rensa starts a thread pool, and a process that is forked afterwards hangs in its next one.
-_SETS_PER_CALL, _LARGEST_SET = 32, 1024
+_SETS_PER_CALL = 32
+_LARGEST_SET = 1024
 
 
 def _hashed_shingles(bare: list[str]) -> Ragged:
@@ -76,7 +79,8 @@ def _min_hashes(sets: Ragged) -> NDArray[np.uint32]:
 
 
 def _signatures(texts: list[str]) -> NDArray[np.uint32]:
-    signatures, step = np.zeros((len(texts), _SLOTS), np.uint32), 64  # few enough to stay in the processor's cache
+    signatures = np.zeros((len(texts), _SLOTS), np.uint32)
+    step = 64  # few enough to stay in the processor's cache
     for start in range(0, len(texts), step):
         signatures[start : start + step] = _min_hashes(_hashed_shingles(list(map(_bare, texts[start : start + step]))))
     return signatures
@@ -112,7 +116,8 @@ class NearCopies:
             keys = _band_keys(self._signatures[0])
             order = np.argsort(keys, kind="stable")
             self._bands = keys[order], order // _BANDS
-        (keys, owners), wanted = self._bands, _band_keys(signatures)
+        (keys, owners) = self._bands
+        wanted = _band_keys(signatures)
         starts = np.searchsorted(keys, wanted, "left")
         counts = np.minimum(np.searchsorted(keys, wanted, "right") - starts, self.PER_BAND)
         known = Ragged(owners, np.array([0, len(owners)])).spans(starts, counts).values

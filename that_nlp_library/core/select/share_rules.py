@@ -146,7 +146,8 @@ class Mixing(_TrainRule):
         for step in range(1, steps + 1):
             # A source's rows are spaced evenly over the epoch. These are the ones before the moment step / steps.
             ends = -((steps - 2 * step * self.sizes) // (2 * steps))
-            moments, tables = [], []
+            moments = []
+            tables = []
             for cursor, end, size in zip(cursors, ends, self.sizes, strict=True):
                 moments.append((np.arange(cursor.position, end) + 0.5) / size)
                 tables += cursor.up_to(end)

@@ -128,7 +128,8 @@ class EveryClassInTrain(Rule):
         assert rows.before_split is not None
         units = rows.table[UNIT].to_numpy()
         by_hash = rows.before_split[np.argsort(derive(units[rows.before_split], self.split.spec.seed))]
-        in_train, lowest = set[tuple[int, int]](), {}
+        in_train = set[tuple[int, int]]()
+        lowest = {}
         for index in self.indices:
             ids = rows.table[label_column(index)].combine_chunks()
             present = set(pc.unique(flat_ids(ids.take(rows.places["train"]))).drop_null().to_pylist())
@@ -190,7 +191,8 @@ class TimeSplit(Split):
             )
         self.column = MONTH_FIRST if not_day_first else DAY_FIRST
         times = np.sort(joined(notes, self.column)[0])
-        self.firsts, left = [], len(times)
+        self.firsts = []
+        left = len(times)
         for ratio in (self.spec.test_ratio if self.carves_test else None, self.spec.val_ratio):
             count = min(ratio if isinstance(ratio, int) else round((ratio or 0) * len(times)), left)
             self.firsts.append(times[left - count] if count else np.inf)

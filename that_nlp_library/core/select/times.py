@@ -45,7 +45,8 @@ def read_times(cells: pa.ChunkedArray) -> list[NDArray[np.float64]]:
     coded = pc.utf8_trim_whitespace(cells).fill_null("").combine_chunks().dictionary_encode()
     texts = np.array(strings_of(coded.dictionary), object)
     plain = _microseconds(texts, "ISO8601")
-    odd, readings = np.flatnonzero(np.isnan(plain)), []
+    odd = np.flatnonzero(np.isnan(plain))
+    readings = []
     for day_first in (True, False):
         reading = plain.copy()
         reading[odd] = _microseconds([_iso(text, day_first) for text in texts[odd]], "mixed")

@@ -85,7 +85,8 @@ def _room() -> float:
 
 def evict(spare: Path) -> None:
     "Remove the entries that were used longest ago, until the cache is within its bound."
-    room, entries = _room(), []
+    room = _room()
+    entries = []
     for entry in cache_folder().iterdir():
         with suppress(OSError):  # a stray file, another user's entry, or one that is being evicted
             if re.fullmatch("[0-9a-f]{32}", entry.name):
@@ -128,7 +129,8 @@ def cached(declaration: Any, sources: Mapping[str, Source], compute: Compute) ->
     walk = Walk()
     if not datasets.is_caching_enabled() or (key := _key(declaration, sources, walk)) is None:
         return _uncached(compute)
-    entry, partial = cache_folder() / key[0], cache_folder() / f"{uuid.uuid4().hex}.partial"
+    entry = cache_folder() / key[0]
+    partial = cache_folder() / f"{uuid.uuid4().hex}.partial"
     if run := _found(entry):
         return run
     if walk.has_filled_memo:

@@ -68,7 +68,8 @@ def _checksum(path: Path) -> str:
 
 
 def _check_files(folder: Path, manifest: dict[str, Any], trusted: bool) -> None:
-    parts, home = folder / manifest["parts"], (folder / MANIFEST).resolve().parent  # the Hub's cache links them all
+    parts = folder / manifest["parts"]
+    home = (folder / MANIFEST).resolve().parent  # the Hub's cache links them all
     for path in (parts, *parts.rglob("*")):
         is_inside = path.resolve().is_relative_to(folder.resolve()) or path.resolve().parent == home
         if not (is_inside or trusted):
@@ -85,7 +86,9 @@ def write_saved(saved: Saved, folder: Path) -> None:
     "Save into `folder`, replacing an earlier save there and touching nothing else."
     parts = folder / f"parts-{uuid.uuid4().hex[:12]}"
     parts.mkdir(parents=True)
-    code, encoder, earlier = CodeFiles(parts), saved.plan.encoder, None
+    code = CodeFiles(parts)
+    encoder = saved.plan.encoder
+    earlier = None
     try:
         manifest = {
             "format": FORMAT,
@@ -121,16 +124,17 @@ def read_saved(folder: Path, data: bool, trust_code: bool) -> Saved:
     "What `write_saved` wrote, in any format. Without `data`, only what inference needs."
     manifest = _manifest(folder)
     _check_files(folder, manifest, trust_code)
-    code, encoder = CodeFiles(folder / manifest["parts"], trust_code), None
+    code = CodeFiles(folder / manifest["parts"], trust_code)
+    encoder = None
     try:
         declared = spec_of_format_1(manifest["spec"]) if manifest["format"] == 1 else manifest["spec"]
         spec = spec_from_json({name: value for name, value in declared.items() if data or name not in TRAIN_ONLY}, code)
-        heads, options, settings = (
-            tuple(Head.from_json(head) for head in manifest["heads"]),
-            manifest["token_options"],
-            manifest["settings"],
-        )
-        has_data, stream, entry = manifest["data"], manifest["stream"], manifest["tokenizer"]
+        heads = tuple(Head.from_json(head) for head in manifest["heads"])
+        options = manifest["token_options"]
+        settings = manifest["settings"]
+        has_data = manifest["data"]
+        stream = manifest["stream"]
+        entry = manifest["tokenizer"]
         if stream and manifest["format"] < 3:  # its files keep the reading that they had
             settings["read_options"] |= {"lenient": True}
     except (LookupError, TypeError, FileNotFoundError) as error:

@@ -32,7 +32,9 @@ class CodeFiles:
     "The pickled functions of one save."
 
     def __init__(self, parts: Path, trusted: bool = False) -> None:
-        self.parts, self.trusted, self.count = parts, trusted, 0
+        self.parts = parts
+        self.trusted = trusted
+        self.count = 0
 
     def write(self, value: Any) -> dict[str, Any]:
         "Pickle `value`, and return the entry that `read` takes."

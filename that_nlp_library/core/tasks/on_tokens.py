@@ -41,7 +41,8 @@ def logits_by_row(
     "The logits of each row's tokens, each of `width` numbers or of one, and where each example's rows start."
     logits = getattr(logits, "logits", getattr(logits, "predictions", logits))
     starts = example_starts(rows, len(logits))
-    lengths, found = Ragged.from_arrow(column_of(rows, "input_ids")).lengths.tolist(), []
+    lengths = Ragged.from_arrow(column_of(rows, "input_ids")).lengths.tolist()
+    found = []
     for number, (values, length) in enumerate(
         zip(logits if isinstance(logits, list | tuple) else as_numpy(logits), lengths, strict=True)
     ):
@@ -77,7 +78,8 @@ def most_central(keys: list[NDArray[Any]]) -> NDArray[np.intp]:
     return order[(np.diff(key[order], prepend=-1) > 0)]
 
 # %% ../../../nbs/core/tasks/on_tokens.ipynb #2c8fe198
-LOST_TO_TRUNCATION, STRAY_INSIDE = "labels lost to truncation", "I- tags without their B-"
+LOST_TO_TRUNCATION = "labels lost to truncation"
+STRAY_INSIDE = "I- tags without their B-"
 DELETED = "labels whose text a transformation deleted"
 LABEL_ADVICE = {
     **ADVICE,

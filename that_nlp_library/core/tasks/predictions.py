@@ -22,7 +22,8 @@ from .heads import Head, flat_ids, label_column
 # %% ../../../nbs/core/tasks/predictions.ipynb #74507807
 def class_weights(heads: Sequence[Head], selected: Iterable[pa.Table]) -> list[NDArray[np.float32] | None]:
     "The weights of each head, None for a regression."
-    counts, rows = [np.zeros(len(head.classes)) for head in heads], [0] * len(heads)
+    counts = [np.zeros(len(head.classes)) for head in heads]
+    rows = [0] * len(heads)
     for table in selected:
         for index, head in enumerate(heads):
             if not head.regression:

@@ -26,7 +26,8 @@ class TextBatch:
     can_draw = False  # whether some rows have several texts to choose from
 
     def __init__(self, table: pa.Table, columns: list[list[str]], owners: NDArray[Any] | None = None) -> None:
-        self.table, self.columns = table, columns
+        self.table = table
+        self.columns = columns
         self._unchanged: tuple[Any, list[Any]] = None, []
         self.owners = owners  # the row of each text, ascending, unless every row has exactly one in each column
 
