@@ -7,6 +7,10 @@ function Link(link)
   if link.target:match("core/.*%.html") or link.target:match("bench/.*%.html") then
     return link.content
   end
+  if not FORMAT:match("html") and link.target:match("changelog%.md$") then
+    link.target = "CHANGELOG.md"
+    return link
+  end
   if not FORMAT:match("html") and link.target:match("^/") then
     return link.content
   end

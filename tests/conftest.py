@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,13 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 datasets.disable_progress_bars()
+# Tests run side by side, and torch's idle threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Later collections of garbage need not walk the imported libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Fresh processes for tests, without paying for the imports each time."""
 
+import gc
 import multiprocessing
 import signal
 import sys
@@ -7,16 +8,21 @@ import sys
 import cloudpickle
 
 _METHOD = "forkserver" if sys.platform == "linux" else "spawn"
-_context = multiprocessing.get_context(_METHOD)
+# Nothing of the library itself, so that a process can show what a user's first import does.
+_PRELOADED = """
+    datasets execnb.shell fastcore.test nbdev.showdoc matplotlib.pyplot matplotlib_inline.backend_inline scipy.stats
+    sklearn.metrics transformers.models.auto.tokenization_auto transformers.models.bert.modeling_bert
+    transformers.trainer
+"""
+context = multiprocessing.get_context(_METHOD)
 if _METHOD == "forkserver":
-    _context.set_forkserver_preload(
-        ["transformers.models.auto.tokenization_auto", "transformers.modeling_utils", "datasets", "execnb.shell"]
-    )
+    context.set_forkserver_preload(_PRELOADED.split())
 
 
 def _call(work):
     import datasets
 
+    gc.freeze()  # a collection would copy every page that is shared with the server
     datasets.disable_caching()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     multiprocessing.set_start_method(None, force=True)  # as in a user's program
@@ -25,7 +31,7 @@ def _call(work):
 
 def start(work):
     """A running process that calls `work`, which may be a closure. It starts fresh, with caching off."""
-    process = _context.Process(target=_call, args=(cloudpickle.dumps(work),))
+    process = context.Process(target=_call, args=(cloudpickle.dumps(work),))
     process.start()
     return process
 

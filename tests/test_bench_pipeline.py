@@ -1,7 +1,11 @@
 import datasets
+import pandas as pd
 import pytest
 import torch
+from datasets import Dataset
+from transformers import BertConfig, BertForSequenceClassification
 
+from that_nlp_library import benchmark
 from that_nlp_library._bench import pipeline as _bench_pipeline
 from that_nlp_library._bench.pipeline import compare_pipelines, read_rows
 
@@ -57,3 +61,22 @@ def test_mistakes(glue_dir, mistake, message):
 @pytest.mark.parametrize(("task", "size"), [("SST2", 872), ("cola", 8551), ("MRPC", 408), ("stsb", 1500), ("rte", 277)])
 def test_every_glue_row_is_read(real_data, task, size):
     assert len(read_rows(task, ["text", "label"], real_data / "glue", None)[0]) == size
+
+
+def test_the_comparisons_that_the_benchmark_page_leaves_out(real_data, load_tokenizer, tmp_path):
+    reviews = pd.read_csv(real_data / "Womens_Clothing_Reviews.csv", nrows=70)
+    reviews.to_csv(tmp_path / "reviews.csv", index=False)
+    corpus = benchmark.Corpus(str(tmp_path / "reviews.csv"), copies=2)
+    texts = reviews["Review Text"].dropna().tolist()
+    chats = Dataset.from_dict({"messages": [[{"role": role, "content": texts[0]} for role in ("user", "assistant")]]})
+    bert = load_tokenizer("google-bert/bert-base-uncased")
+    sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = BertForSequenceClassification(BertConfig(num_labels=6, **sizes))
+
+    assert (benchmark.compare_memory(corpus, bert) > 100).all(axis=None)
+    assert len(benchmark.compare_loaders(corpus, bert, runs=1)) == 4
+    assert (benchmark.compare_lookups(texts)["Vocab (s)"] > 0).all()
+    turns = benchmark.compare_turns(chats, load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), 400, runs=1)
+    assert list(turns.index) == [2, 20, 200]
+    padding = benchmark.compare_grouping(corpus, bert, model, steps=1)["share of padding"]
+    assert padding[True] < padding[False]

@@ -9,6 +9,7 @@ import ranks
 import tiny_training
 import torch
 from accelerate.state import AcceleratorState
+from processes import context
 from ranks import BATCH_SIZE, EPOCHS, SAVE_EVERY
 
 pytestmark = pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="needs forkserver")
@@ -30,10 +31,6 @@ def folder(inputs, tmp_path):
 
 def launch(work, world_size, folder, *args, kill=False):
     """What each rank sends. The ranks are forked from a server that has imported torch but has run nothing."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["transformers.trainer", "transformers.models.bert.modeling_bert", "that_nlp_library.loader"]
-    )
     pipes, processes = [], []
     try:
         for rank in range(world_size):

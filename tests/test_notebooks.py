@@ -50,10 +50,16 @@ def test_the_readme_has_the_code_and_figures_of_the_home_page():
     """Only Quarto can write the README, and the tests run without it."""
     readme = (NBS.parent / "README.md").read_text(encoding="utf-8")
     for cell in cells(NBS / "index.ipynb"):
-        source = "".join(cell["source"])
+        source = "".join(cell["source"]).removeprefix("#| output: false\n")
         if "#| hide" not in source:
             for part in [source] if cell["cell_type"] == "code" else re.findall(r"\d[\d.,]*", source):
                 assert part in readme, "README.md is stale: run make docs"
+
+
+def test_the_readme_has_the_speeds_that_the_benchmark_stored():
+    readme = (NBS.parent / "README.md").read_text(encoding="utf-8").replace(" ", "")
+    _, _, *rows = (NBS / "speed.md").read_text(encoding="utf-8").replace(" ", "").splitlines()
+    assert rows and all(row in readme for row in rows), "README.md is stale: run make docs"
 
 
 @pytest.mark.parametrize("package", sorted(path.name for path in (NBS / "core").glob("[a-z]*") if path.is_dir()))

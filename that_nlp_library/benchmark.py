@@ -178,7 +178,7 @@ def compare_tasks(
         ours = run(_eager, loading=True)
         one = replace(corpus, copies=1)
         plain_stream = run(_plain_stream)["epoch"]
-        (plain_rerun, rerun) = reruns(folder)
+        plain_rerun, rerun = reruns(folder)
         return {
             "full": (plain["process"], ours["process"]),
             "full, one copy": (run(_plain, on=one)["process"], run(_eager, on=one)["process"]),

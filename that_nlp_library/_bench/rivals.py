@@ -7,6 +7,7 @@ __all__ = ['with_gigatoken', 'bare']
 
 # %% ../../nbs/bench/rivals.ipynb #84dfeaad
 from typing import Any
+from unittest.mock import patch
 
 import awkward
 import datasets
@@ -17,7 +18,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from datasets import DatasetDict
 
+# %% ../../nbs/bench/rivals.ipynb #7ddd123f
+_on_threads = patch("gigatoken._parallel.in_worker_process", lambda: False)
+
 # %% ../../nbs/bench/rivals.ipynb #c3b81580
+@_on_threads
 def with_gigatoken(path: str, tokenizer: Any, text: str, label: str) -> DatasetDict:
     "From a CSV to tokenized splits, by `datasets.map` with gigatoken's tokenizer."
     drop_in = gigatoken.Tokenizer(tokenizer).as_hf()
@@ -48,6 +53,7 @@ def _with_tokens(rows: pa.Table, text: str, engine: Any, edges: list[int]) -> pa
     return rows.append_column("attention_mask", pa.ListArray.from_arrays(offsets, np.ones(len(ids), np.int8)))
 
 
+@_on_threads
 def bare(path: str, tokenizer: Any, text: str, label: str) -> dict[str, pa.Table]:
     "From a CSV to tokenized splits on disk, by Arrow and gigatoken alone."
     engine = gigatoken.Tokenizer(tokenizer)

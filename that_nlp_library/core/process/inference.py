@@ -142,7 +142,7 @@ class TestSets:
     def prepare(self, inp: Any, filtering: bool, pace: Pace) -> Dataset:
         "The finished rows of `inp`."
         with serving():
-            (selected, stage) = self.selected(inp, filtering)
+            selected, stage = self.selected(inp, filtering)
             tally = Tally()
             if 0 < len(selected) <= pace.batch_size and selected.nbytes <= BATCH_BYTES:
                 table, tally = stage(selected)

@@ -116,7 +116,7 @@ class NearCopies:
             keys = _band_keys(self._signatures[0])
             order = np.argsort(keys, kind="stable")
             self._bands = keys[order], order // _BANDS
-        (keys, owners) = self._bands
+        keys, owners = self._bands
         wanted = _band_keys(signatures)
         starts = np.searchsorted(keys, wanted, "left")
         counts = np.minimum(np.searchsorted(keys, wanted, "right") - starts, self.PER_BAND)

@@ -99,8 +99,9 @@ class _ScreenedColumns:
         for head in task.head_specs:
             if head.name in table.column_names:
                 table = table.set_column(table.column_names.index(head.name), head.name, _trimmed(table[head.name]))
-        rows = Candidates(table, numbers, self.source, self.origin, task.reads.inputs[0], self.spec.seed, tally)
-        rows.nested = task.reads.nested
+        reads = task.reads
+        rows = Candidates(table, numbers, self.source, self.origin, reads.inputs[0], self.spec.seed, tally)
+        rows.nested = reads.nested
         rows.inferring = self.inferring
         rows.keeps_blanks = self.spec.edition == 1
         return rows

@@ -71,6 +71,7 @@ def _head_specs(arguments: Mapping[str, Any]) -> tuple[HeadSpec, ...]:
     return tuple(_with_readings(spec, index, arguments) for index, spec in enumerate(specs))
 
 # %% ../../../nbs/core/tasks/classification.ipynb #b025397c
+@lru_cache(maxsize=4096, typed=True)
 def _must_stay_text(name: Any) -> bool:
     return isinstance(name, str) and (name in MISSING_WORDS or bool(re.fullmatch(r"-?\d+\.\d*[1-9]0+", name)))
 
@@ -211,7 +212,8 @@ class Classification(LabelledTexts):
 
     @property
     def reads(self) -> TaskColumns:
-        return super().reads._replace(are_a_pair=len(self.columns) == 2)
+        reads = super().reads
+        return reads._replace(are_a_pair=True) if len(self.columns) == 2 else reads
 
     @property
     def traits(self) -> Traits:
