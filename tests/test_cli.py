@@ -234,6 +234,17 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(prepare, tmp_path, capsys, w
     assert sorted(os.listdir(tmp_path)) == ["ragged.csv", "small.csv"]
 
 
+def test_advice_on_a_tasks_argument_works_as_it_is_typed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    answer = {"role": "assistant", "content": "Four.", "reasoning_content": "Two and two."}
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "2+2?"}, answer]}))
+    words = "prepare chats.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --val-ratio 0 --out out".split()
+    assert main([*words, "--task", "Chat"]) == 1
+    assert "--task NAME:chat_template=FILE.jinja, or --task NAME:reasoning=drop to" in capsys.readouterr().err
+    assert main([*words, "--task", "Chat:reasoning=drop"]) == 0
+    assert opened().num_rows == {"train": 1}
+
+
 class TestTheFolder:
     def test_only_a_finished_run_replaces_an_earlier_one(self, prepare, tmp_path, monkeypatch):
         assert prepare("small.csv") == 0

@@ -30,6 +30,18 @@ def as_typed(option: Option, value: Any) -> str:
     typed = [shlex.quote(words.get(repr(item), str(item))) for item in (value if isinstance(value, list) else [value])]
     return f"{option.flag} " + (f" {option.flag} " if option.takes == "repeats" else " ").join(typed)
 
+# %% ../../../nbs/core/command/messages.ipynb #7e8ce54e
+_OF_TASKS = frozenset(
+    """annotation answers chat chat_template chosen columns completion context masked max_answer_length max_lengths
+    max_target_length max_unknown messages overlap prefix prefixes prompt question reasoning rejected samples source
+    spans subwords system tags target template_args text tools train_on words""".split()
+)
+
+
+def _in_task(name: str, written: str | None) -> str:
+    blank = "FILE.jinja" if name == "chat_template" else "..."
+    return "--task " + shlex.quote(f"NAME:{name}=" + (written or blank).strip("'"))
+
 # %% ../../../nbs/core/command/messages.ipynb #d91e9582
 _BY_ARGUMENT = {option.argument: option for option in reversed([*PREPARE.values(), *BENCH, *PREDICT])}
 _QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
@@ -61,8 +73,8 @@ def in_shell_terms(problem: BaseException | str) -> str:
         is_argument = found["key"] or found["equals"] or "_" in (name or "")
         if name not in named or not is_argument:
             return found[0]
-        if name not in _BY_ARGUMENT:
-            return f"{found[0]} (in Python only)"
-        return _flag_for(name, found["item"] or found["value"])
+        if name in _BY_ARGUMENT:
+            return _flag_for(name, found["item"] or found["value"])
+        return _in_task(name, found["value"]) if name in _OF_TASKS else f"{found[0]} (in Python only)"
 
     return _MENTION.sub(replaced, " ".join(map(str.strip, str(problem).strip().splitlines())))
