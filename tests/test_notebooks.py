@@ -46,6 +46,13 @@ def test_outputs_are_clean(path):
         assert not re.search(r"/(home|root|tmp|work|Users)/|site-packages|\d+%\||Warning:", text), text
 
 
+@each_notebook
+def test_the_title_stands_alone(path):
+    """The site takes the title and the subtitle from that cell, and shows nothing else of it."""
+    title = next(cell for cell in cells(path) if cell["cell_type"] == "markdown")
+    assert re.fullmatch(r"# .+\n\n> .+\n?", "".join(title["source"]))
+
+
 def test_the_readme_has_the_code_and_figures_of_the_home_page():
     """Only Quarto can write the README, and the tests run without it."""
     readme = (NBS.parent / "README.md").read_text(encoding="utf-8")
