@@ -43,16 +43,16 @@ def of_classes(classes: pd.DataFrame, unit: str = "row") -> Iterator[str]:
 
 # %% ../../../nbs/core/reporting/findings.ipynb #da86eba9
 def of_tokens(tokens: pd.DataFrame, limit: int | None, model_limit: float) -> Iterator[str]:
-    "Rows that are cut, and unknown tokens."
+    "Rows that are too long, and unknown tokens."
     if tokens.empty:
         return
     cut = tokens.loc[tokens["truncated_share"].idxmax()]
     unknown = tokens.loc[tokens["unknown_share"].idxmax()]
-    if cut["truncated_share"] > 0.01:
+    if cut["truncated_share"] > 0.01:  # they are cut, or with truncation="drop" left out
         enough = tokens["max_length_99"].max()
         beyond = f", but the model takes only {model_limit:,}" if enough > model_limit else ""
         yield (
-            f"{percent(cut['truncated_share'])} of the {cut['split']} rows are cut at {counted(limit or 0, 'token')}. "
+            f"{percent(cut['truncated_share'])} of the {cut['split']} rows exceed {counted(limit or 0, 'token')}. "
             f"max_length={enough} would keep 99% of each split whole{beyond}."
         )
     if unknown["unknown_share"] > 0.01:

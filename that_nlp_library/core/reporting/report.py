@@ -91,11 +91,11 @@ def _token_section(tokens: pd.DataFrame, lengths: pd.DataFrame, limit: int | Non
     if tokens.empty:
         yield paragraph("There are no tokens to count. They come with process_and_tokenize(tokenizer).")
         return
-    cut = f"Texts are cut at {counted(limit, 'token')}." if limit else "No text is cut."
+    cut = f"The limit is {counted(limit, 'token')}." if limit else "No text is cut."
     yield paragraph(f"Lengths are those before truncation, special tokens included. {cut}")
     yield length_plot(lengths, int(tokens["max_length_99"].max()), limit)
     yield table(tokens[["split", "median", "longest", "max_length_99"]], {"max_length_99": "max_length for 99%"})
-    titles = {"truncated_share": "rows cut", "lost_token_share": "tokens lost", "unknown_share": "unknown tokens"}
+    titles = {"truncated_share": "rows too long", "lost_token_share": "tokens lost", "unknown_share": "unknown tokens"}
     yield table(tokens[["split", *titles]], titles)
 
 # %% ../../../nbs/core/reporting/report.ipynb #465ebd8a
