@@ -13,8 +13,9 @@ demo: $(VENV)/installed
 		--transform normalize_whitespace --transform lower --augment keyboard_typos:p=0.5 --augment lower \
 		--val-ratio 0.2 --tokenizer FacebookAI/roberta-base --out demo_output --overwrite
 
+# Three processes on two cores, since the tests of Ray and of several ranks often wait.
 test: $(VENV)/installed-dev
-	"$(BIN)/pytest" -n 2 --dist worksteal
+	"$(BIN)/pytest" -n 3 --dist worksteal
 
 # The floors of settings.ini, in an environment of their own. The notebooks use TextTrainer, which needs more.
 test-oldest:

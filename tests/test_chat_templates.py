@@ -67,10 +67,14 @@ def reasons(n):
     return says(n, reasoning_content=f"REASON{n} goes.")
 
 
+def call_id(n):
+    return f"vm{n}kpq7zr"  # unlike the one with which a template is asked for its conventions
+
+
 def calls(*numbers, spell=dict, **more):
     made = [
         {
-            "id": f"call0000{n}",
+            "id": call_id(n),
             "type": "function",
             "function": {"name": "weather", "arguments": spell({"city": f"ARG{n}"})},
         }
@@ -80,7 +84,7 @@ def calls(*numbers, spell=dict, **more):
 
 
 def result(n):
-    return {"role": "tool", "tool_call_id": f"call0000{n}", "name": "weather", "content": f"RESULT{n}"}
+    return {"role": "tool", "tool_call_id": call_id(n), "name": "weather", "content": f"RESULT{n}"}
 
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}, "required": ["city"]}
@@ -98,6 +102,7 @@ CASES = {
     "tool as OpenAI writes it": [asks(1), calls(1, spell=json.dumps, content=None), result(1), says(1)],
     "tool with reasoning": [asks(1), calls(1, reasoning_content="REASON1 goes."), result(1), reasons(2)],
     "tool with a text": [asks(1), calls(1, content="REASON1 goes."), result(1), says(2)],
+    "tool with an empty result": [asks(1), calls(1), result(1) | {"content": ""}, says(1)],
     "call at the end": [asks(1), calls(1)],
     "call without schemas": [asks(1), calls(1), result(1), says(1)],
 }

@@ -52,9 +52,8 @@ def test_in_a_loopback_namespace(roberta):  # the fixture downloads it while the
     if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:
         pytest.skip("Ray starts only in a network namespace, and `unshare -n` or `ip` does not work here")
     command = [*ISOLATE, sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", __file__]
-    inner = subprocess.run(
-        command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True, timeout=900
-    )
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTEST_ADDOPTS": ""}  # the outer run's options are not for it
+    inner = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert inner.returncode == 0, inner.stdout[-6000:] + inner.stderr[-2000:]
     hidden = [name for name, test in globals().items() if name.startswith("test_") and hasattr(test, "__test__")]
     assert hidden and all(f"::{name} PASSED" in inner.stdout for name in hidden)

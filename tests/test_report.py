@@ -341,7 +341,7 @@ def test_prepare_reports_on_all_rows_of_a_sorted_file(tmp_path, monkeypatch):
     page = Parsed((tmp_path / "out/report.html").read_text("utf-8")).text
     for said in (
         "late10,00016.7%",
-        "16.7% of the train rows are cut",
+        "16.7% of the train rows exceed",
         "10 repeated texts, 10 of them with",
         "from a sample",
     ):

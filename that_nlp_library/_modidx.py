@@ -1248,6 +1248,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                   'that_nlp_library/core/command/benchmark_files.py')},
             'that_nlp_library.core.command.messages': { 'that_nlp_library.core.command.messages._flag_for': ( 'core/command/messages.html#_flag_for',
                                                                                                               'that_nlp_library/core/command/messages.py'),
+                                                        'that_nlp_library.core.command.messages._in_task': ( 'core/command/messages.html#_in_task',
+                                                                                                             'that_nlp_library/core/command/messages.py'),
                                                         'that_nlp_library.core.command.messages.as_typed': ( 'core/command/messages.html#as_typed',
                                                                                                              'that_nlp_library/core/command/messages.py'),
                                                         'that_nlp_library.core.command.messages.in_shell_terms': ( 'core/command/messages.html#in_shell_terms',

@@ -107,8 +107,10 @@ def _start(template: ChatTemplate, messages: list[Message], text: str, before: _
     start = before.end
     role = messages[before.message]["role"]
     for skipped in messages[before.message + 1 : run.message]:
-        if skipped["role"] == "assistant":  # an empty answer has no marks
+        if skipped["role"] == "assistant":  # an empty message has no marks
             start = _after_stop(template.answer_stop.tokens, text, start, run.start) or start
+        else:
+            role = skipped["role"]
     return start + _prompt_length(template, text[start : run.start], role)
 
 

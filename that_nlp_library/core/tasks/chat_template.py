@@ -24,6 +24,7 @@ _SAID = "Qzxc"
 _NEXT = "Qzxd"
 _ARGUMENT = "Qzxe"
 _RESULT = "Qzxf"
+_CALL_ID = "call00001"
 _QUESTION = {"role": "user", "content": _ASKED}
 _ANSWER = {"role": "assistant", "content": _SAID}
 _FOLLOW_UP = {"role": "user", "content": _NEXT}
@@ -31,9 +32,9 @@ _FUNCTION = {"name": "look", "arguments": {"city": _ARGUMENT}}
 _CALL = {
     "role": "assistant",
     "content": "",
-    "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}],
+    "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _FUNCTION}],
 }
-_OUTPUT = {"role": "tool", "tool_call_id": "call00001", "name": "look", "content": _RESULT}
+_OUTPUT = {"role": "tool", "tool_call_id": _CALL_ID, "name": "look", "content": _RESULT}
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "-"}}, "required": ["city"]}
 _TOOLS = [{"type": "function", "function": {"name": "look", "description": "-", "parameters": _PARAMETERS}}]
 
@@ -215,7 +216,11 @@ class ChatTemplate(_Renderer):
 
     @cached_property
     def after_result(self) -> Prompt:
-        return self._prompt(_RESULT, _QUESTION, _CALL, _OUTPUT) or self.after_question
+        prompt = self._prompt(_RESULT, _QUESTION, _CALL, _OUTPUT)
+        if prompt is None:
+            return self.after_question
+        # A closing may repeat the call's id or name. Only what follows those is the same for every result.
+        return prompt._replace(closing=re.split(f"{_CALL_ID}|{_FUNCTION['name']}", prompt.closing)[-1])
 
     @cached_property
     def _turns(self) -> tuple[str, str]:
