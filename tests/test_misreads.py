@@ -80,6 +80,15 @@ def test_a_hidden_sheet_and_merged_labels(tmp_path):
     assert read_table(tmp_path / "a.xlsx")[:] == {"text": ["Soft", "Warm"], "label": ["a", "a"]}
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["a.xlsx", "a.ods"])
+@pytest.mark.parametrize("options", [{}, {"sheet": 0}])
+def test_each_kind_of_workbook_is_read_with_no_warning(tmp_path, name, options):
+    columns = {"text": ["Soft", "Warm"], "stars": [5, 4]}
+    pd.DataFrame(columns).to_excel(tmp_path / name, index=False)
+    assert read_table(tmp_path / name, **options)[:] == columns
+
+
 def test_conll_files(saved):
     text = "-DOCSTART- -X- O\n\nEU NNP B-ORG\n#1 CD O\n\t\nOslo NNP B-LOC"
     assert read_table(saved("a.conll", text))[:] == {

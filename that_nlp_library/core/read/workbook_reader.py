@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported, SheetVisibleEnum
 
 from ..base.arguments import listed
 from ..base.columns import require_columns, some
@@ -29,6 +29,20 @@ from that_nlp_library.core.read.table_header import (
     lay_out,
 )
 
+# %% ../../../nbs/core/read/workbook_reader.ipynb #a2094747
+def _sheet(workbook: CalamineWorkbook, name: str) -> Any:
+    try:
+        return workbook.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:
+        return workbook.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _merged_ranges(sheet: Any) -> list[Any]:
+    try:
+        return sheet.merged_cell_ranges
+    except MergedCellsNotSupported:
+        return []
+
 # %% ../../../nbs/core/read/workbook_reader.ipynb #bacc5b7e
 def _cell_text(value: Any, decimal: str) -> str:
     if isinstance(value, bool):
@@ -41,7 +55,7 @@ def _cell_text(value: Any, decimal: str) -> str:
 def _rows(sheet: Any, decimal: str = ".") -> Iterator[list[str]]:
     "The rows as text. A cell that is merged down a column counts for each of its rows."
     width = sheet.end[1] + 1  # The rows come without the empty columns to the left of the table.
-    merged = {first: last[0] for first, last in sheet.merged_cell_ranges or () if first[1] == last[1] < width}
+    merged = {first: last[0] for first, last in _merged_ranges(sheet) if first[1] == last[1] < width}
     running: dict[int, tuple[int, str]] = {}
     for number, cells in enumerate(sheet.iter_rows()):
         row = [""] * (width - len(cells)) + [_cell_text(cell, decimal) for cell in cells]
@@ -60,13 +74,13 @@ def _asked_sheets(workbook: CalamineWorkbook, file: InputFile) -> list[Any]:
     for asked in listed(file.options.sheet):
         if asked not in names and asked not in range(len(names)):
             raise ReadError(f"{file.name} has no sheet {asked!r}. Its sheets are {names}.")
-        sheets.append(workbook.get_sheet_by_name(asked if isinstance(asked, str) else names[asked]))
+        sheets.append(_sheet(workbook, asked if isinstance(asked, str) else names[asked]))
     return [sheet for sheet in sheets if sheet.end is not None]
 
 
 def _found_sheets(workbook: CalamineWorkbook, file: InputFile, wanted: Sequence[str]) -> list[Any]:
     visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    sheets = [sheet for sheet in map(workbook.get_sheet_by_name, visible or workbook.sheet_names) if sheet.end]
+    sheets = [sheet for name in visible or workbook.sheet_names if (sheet := _sheet(workbook, name)).end]
     heads = {sheet.name: list(islice(_rows(sheet), HEAD_ROWS)) for sheet in sheets}
     needed = set() if file.options.columns else set(map(fold, file.wanted.needed or wanted))
     fitting = [name for name, head in heads.items() if declared_header(head, needed)[1] == len(needed)]
