@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 datasets.disable_progress_bars()
 # Tests run side by side, and torch's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # imports and tokenizers make many objects that are never garbage
 
 
 def pytest_collection_finish():

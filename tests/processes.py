@@ -23,6 +23,7 @@ def _call(work):
     import datasets
 
     gc.freeze()  # a collection would copy every page that is shared with the server
+    gc.set_threshold(50_000)
     datasets.disable_caching()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     multiprocessing.set_start_method(None, force=True)  # as in a user's program

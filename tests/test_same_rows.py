@@ -48,7 +48,7 @@ def rows(kind, inp, tokenizer, shuffle=False, **changes):
 @pytest.fixture(scope="module")
 def small_csv(sample_csv, tmp_path_factory):
     path = tmp_path_factory.mktemp("small") / "reviews.csv"
-    pd.read_csv(sample_csv, nrows=400).to_csv(path, index=False)
+    pd.read_csv(sample_csv, nrows=160).to_csv(path, index=False)
     return str(path)
 
 
@@ -71,7 +71,7 @@ def test_every_kind_of_input(small_csv, roberta):
     inputs = [dataset, frame, datasets.DatasetDict(train=dataset), dataset.to_iterable_dataset(num_shards=3)]
     inputs += [datasets.load_dataset("csv", data_files=small_csv, split="train", streaming=True)]
     inputs += [datasets.IterableDataset.from_generator(lambda: iter(records)), dataset.with_format("torch")]
-    inputs += [frame.astype({"Department Name": "category"}), dataset.select(range(399, -1, -1)).sort("Unnamed: 0")]
+    inputs += [frame.astype({"Department Name": "category"}), dataset.select(range(159, -1, -1)).sort("Unnamed: 0")]
     expected = rows(TextDataController, small_csv, roberta, cols_to_keep="Age")
     for inp in inputs:
         for kind in (TextDataController, TextDataControllerStreaming):

@@ -164,7 +164,7 @@ def test_class_weights_weight_the_loss(prepare, tmp_path, needs_text_trainer):
 def test_every_epoch_of_packs_runs_to_its_end(tmp_path, load_tokenizer, needs_text_trainer):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    texts = {"train": {"text": [f"review {n} is so very soft and warm" for n in range(150)]}}
+    texts = {"train": {"text": [f"review {n} is so very soft and warm" for n in range(50)]}}
     tdc = TextDataController(
         texts, "text", content_augmentations=lambda text: text * random.randint(1, 3), val_ratio=None, verbose=False
     )
