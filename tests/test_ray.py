@@ -53,6 +53,7 @@ def test_in_a_loopback_namespace(roberta):  # the fixture downloads it while the
         pytest.skip("Ray starts only in a network namespace, and `unshare -n` or `ip` does not work here")
     command = [*ISOLATE, sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", __file__]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTEST_ADDOPTS": ""}  # the outer run's options are not for it
+    environment["RAY_worker_niceness"] = "0"  # or its workers would wait for all other tests
     inner = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert inner.returncode == 0, inner.stdout[-6000:] + inner.stderr[-2000:]
     hidden = [name for name, test in globals().items() if name.startswith("test_") and hasattr(test, "__test__")]
