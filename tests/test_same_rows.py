@@ -58,7 +58,7 @@ def test_workers_batches_and_modes(changes, small_csv, load_tokenizer):
     expected = run(TextDataController, num_proc=1)
     for kind in (TextDataController, TextDataControllerStreaming):
         assert run(kind, num_proc=2, batch_size=37) == expected
-        assert run(kind, num_proc=4, batch_size=100) == expected
+        assert run(kind, num_proc=4, batch_size=40) == expected
         shuffled = run(kind, shuffle=True, num_proc=1)["train"]
         assert run(kind, shuffle=True, num_proc=2, batch_size=37)["train"] == shuffled != expected["train"]
         assert sorted(map(repr, shuffled)) == sorted(map(repr, expected["train"]))
@@ -71,7 +71,8 @@ def test_every_kind_of_input(small_csv, roberta):
     inputs = [dataset, frame, datasets.DatasetDict(train=dataset), dataset.to_iterable_dataset(num_shards=3)]
     inputs += [datasets.load_dataset("csv", data_files=small_csv, split="train", streaming=True)]
     inputs += [datasets.IterableDataset.from_generator(lambda: iter(records)), dataset.with_format("torch")]
-    inputs += [frame.astype({"Department Name": "category"}), dataset.select(range(159, -1, -1)).sort("Unnamed: 0")]
+    backwards = dataset.select(range(len(dataset) - 1, -1, -1))
+    inputs += [frame.astype({"Department Name": "category"}), backwards.sort("Unnamed: 0")]
     expected = rows(TextDataController, small_csv, roberta, cols_to_keep="Age")
     for inp in inputs:
         for kind in (TextDataController, TextDataControllerStreaming):
@@ -96,13 +97,13 @@ def test_spawn_with_lambdas(small_csv, roberta):
     expected, method = run(num_proc=1), multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method("spawn", force=True)
     try:
-        assert run(num_proc=2, batch_size=100) == expected
+        assert run(num_proc=2, batch_size=40) == expected
     finally:
         multiprocessing.set_start_method(method, force=True)
 
 
 def test_a_stream_over_one_file_uses_all_workers(small_csv, roberta):
-    pids = dict(content_augmentations=lambda text: str(os.getpid()), num_proc=3, batch_size=50)
+    pids = dict(content_augmentations=lambda text: str(os.getpid()), num_proc=3, batch_size=20)
     found = {row["Review Text"] for row in rows(TextDataControllerStreaming, small_csv, roberta, **pids)["train"]}
     assert len(found - {str(os.getpid())}) == 3
 
@@ -110,7 +111,7 @@ def test_a_stream_over_one_file_uses_all_workers(small_csv, roberta):
 @pytest.mark.parametrize("kind", [TextDataController, TextDataControllerStreaming])
 def test_quiet_and_without_a_trace(kind, small_csv, roberta, capfd):
     before = global_state(), dict(os.environ), datasets.are_progress_bars_disabled()
-    tdc = kind(small_csv, **JOB | RANDOM_EVERYWHERE, seed=None, num_proc=2, batch_size=100)
+    tdc = kind(small_csv, **JOB | RANDOM_EVERYWHERE, seed=None, num_proc=2, batch_size=40)
     first, again = (list(tdc.process_and_tokenize(roberta, shuffle_trn=False)["train"]) for _ in range(2))
     assert first == again == rows(kind, small_csv, roberta, **RANDOM_EVERYWHERE, seed=tdc.seed)["train"]
     assert (global_state(), dict(os.environ), datasets.are_progress_bars_disabled()) == before
